@@ -1,0 +1,1 @@
+"""Reading, splitting and encoding data. Nothing here imports torch."""

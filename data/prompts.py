@@ -1,0 +1,59 @@
+"""Prompts to sample answers for."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trueup.configs.errors import UserError
+from trueup.data.chat import ChatCodec, Tokens
+from trueup.data.layouts import Conversation, Example, nothing_usable
+from trueup.data.splits import prompt_key, unit_hash
+
+DEFAULT_NEW_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Prompt:
+    original: Conversation
+    turns: Conversation  # without its oldest turns, if it was too long
+    ids: Tokens
+
+
+def answer_room(examples: list[Example], codec: ChatCodec, max_length: int, wanted: int | None) -> int:
+    """Tokens allowed per sampled answer: by default, half as much again as the data's long answers take."""
+    if wanted is not None and wanted >= max_length:
+        raise UserError(
+            f"max_new_tokens={wanted} leaves no room for a prompt in {max_length} tokens. "
+            "Lower it, or raise max_length."
+        )
+    if wanted is not None:
+        return wanted
+    answers = [example.answers[0] for example in examples if example.answers]
+    sample = sorted(answers, key=unit_hash)[:1000]
+    lengths = [len(ids) for ids in codec.tokenizer(sample)["input_ids"]] if sample else []
+    room = max(16, int(1.5 * np.percentile(lengths, 95))) if lengths else DEFAULT_NEW_TOKENS
+    return min(room, 512, max_length // 2)
+
+
+def draw_prompts(
+    examples: list[Example], codec: ChatCodec, room: int, seed: int, counts: Counter[str]
+) -> Iterator[Prompt]:
+    """Each distinct prompt that fits `room` tokens, in random order, encoded only when it is drawn."""
+    prompts = [prompt for _, prompt in sorted({prompt_key(e.prompt): e.prompt for e in examples}.items())]
+    random.Random(seed).shuffle(prompts)
+    for prompt in prompts:
+        turns = codec.fit_prompt(prompt, room)
+        ids = codec.encode_prompt(turns)
+        if len(ids) > room:
+            counts["prompts too long"] += 1
+        else:
+            counts["prompts without their oldest turns"] += len(turns) < len(prompt)
+            yield Prompt(prompt, turns, ids)
+
+
+def no_prompts(path: Path, stage: str, counts: Counter[str]) -> UserError:
+    return nothing_usable(path, counts, f"Add prompts, raise {stage}.max_length or lower held_out.")

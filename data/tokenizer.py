@@ -1,0 +1,94 @@
+"""Making and loading tokenizers, and the templates and special tokens that the stages add to them."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from trueup.data.files import END_OF_TEXT
+
+TURN_START, TURN_END, PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
+
+# Qwen2's way to split text before merging. llama.cpp knows it, which keeps GGUF export possible.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+CHAT_TEMPLATE = (
+    "{% for turn in messages %}"
+    "{{ '<|im_start|>' + turn['role'] + '\\n' + turn['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+# For a model that was never taught to chat: the answer simply continues the prompt.
+CONTINUATION_TEMPLATE = (
+    "{% for turn in messages %}{{ turn['content'] }}"
+    "{% if turn['role'] == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+)
+
+
+def train_tokenizer(documents: Iterable[str], vocab_size: int, context: int) -> Any:
+    """A byte-level BPE, so that any text can be encoded."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT, TURN_START, TURN_END, PAD],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(documents, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=END_OF_TEXT, pad_token=PAD, model_max_length=context
+    )
+
+
+def load_tokenizer(folder: Path) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def has_chat_template(tokenizer: Any) -> bool:
+    return bool(tokenizer.chat_template) and CONTINUATION_TEMPLATE not in tokenizer.chat_template
+
+
+def start_of_text(tokenizer: Any) -> list[int]:
+    """The BOS token, for a tokenizer that puts one before plain text."""
+    return [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
+
+
+def set_template(tokenizer: Any, template: str) -> None:
+    tokenizer.chat_template = ("{{ bos_token }}" if start_of_text(tokenizer) else "") + template
+
+
+def add_chat_template(tokenizer: Any) -> list[int]:
+    """Give a base model's tokenizer ChatML. Returns the ids of the start and end tokens of a turn."""
+    tokenizer.add_tokens([TURN_START, TURN_END], special_tokens=True)
+    set_template(tokenizer, CHAT_TEMPLATE)
+    return list(tokenizer.convert_tokens_to_ids([TURN_START, TURN_END]))
+
+
+def prepare_for_scoring(tokenizer: Any, end_of_turn: int) -> None:
+    """Make a stock classification head read the end-of-turn token.
+
+    Such a head reads the last token that is not padding. So the template must stop at the end of the
+    turn, without the newline that usually follows, and padding must be another token.
+    """
+    end = json.dumps(tokenizer.convert_ids_to_tokens(end_of_turn), ensure_ascii=False)
+    template = tokenizer.get_chat_template().removesuffix("\n")  # as Jinja does with a whole template
+    tokenizer.chat_template = (
+        "{% set text %}" + template + "{% endset %}"
+        "{% if add_generation_prompt or " + end + " not in text %}{{ text }}"
+        "{% else %}{{ text.rpartition(" + end + ")[0] + " + end + " }}{% endif %}"
+    )
+    if tokenizer.pad_token_id in (None, end_of_turn, tokenizer.eos_token_id):
+        tokenizer.add_special_tokens({"pad_token": PAD})

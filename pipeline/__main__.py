@@ -1,0 +1,3 @@
+from trueup.pipeline.cli import main
+
+main()

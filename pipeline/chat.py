@@ -1,0 +1,113 @@
+"""`trueup chat`: talk to a checkpoint in the terminal."""
+
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trueup.configs.errors import UserError
+from trueup.configs.recipe import SAVED_NAME, read_settings
+from trueup.data.layouts import Conversation, with_answer
+from trueup.pipeline.run_folder import POLICY_STAGES, last_policy, read_manifest
+from trueup.stages.engine.sources import model_folder
+from trueup.stages.engine.terminal import printable, say
+
+if TYPE_CHECKING:
+    from trueup.stages.engine.sampler import Sampler
+
+
+def find_policy(name: str) -> Path:
+    """The folder for a stage folder, a run folder or a hub name."""
+    path = Path(name).expanduser()
+    if (path / SAVED_NAME).is_file():
+        if policy := last_policy(path):
+            return policy
+        raise UserError(
+            f"{path} has no model to chat with yet. Finish one of {', '.join(POLICY_STAGES)} first."
+        )
+    if (manifest := read_manifest(path)) and manifest["stage"] not in POLICY_STAGES:
+        raise UserError(f"{path} is a {manifest['stage']} stage, which writes no text. Give its run folder.")
+    return model_folder(str(path) if path.exists() else name)
+
+
+def chat(name: str, prompt: str | None, temperature: float, max_new_tokens: int) -> None:
+    folder = find_policy(name)
+    from trueup.stages.engine.hardware import pick_device
+    from trueup.stages.engine.models import load_policy
+    from trueup.stages.engine.sampler import Sampler
+
+    sampler = Sampler(load_policy(folder, pick_device("auto"), "auto"))
+    if prompt is not None:
+        _answer(sampler, [{"role": "user", "content": prompt}], temperature, max_new_tokens)
+        return
+
+    if (recipe := folder.resolve().parent / SAVED_NAME).is_file() and (
+        about := read_settings(recipe).get("about")
+    ):
+        say(str(about).strip())
+    chats = sampler.network.codec.is_chat
+    hint = (
+        "/reset starts a new conversation"
+        if chats
+        else "This model continues text: it was not taught to chat"
+    )
+    say(f"{hint}. /exit leaves.")
+    history: Conversation = []
+    for line in _lines():
+        if line == "/reset" or not chats:
+            history = []
+        if line != "/reset":
+            turns = [*history, {"role": "user", "content": line}]
+            try:
+                history = with_answer(turns, _answer(sampler, turns, temperature, max_new_tokens))
+            except UserError as error:
+                say(str(error))
+
+
+def stream_answer(
+    sampler: "Sampler", turns: Conversation, temperature: float, max_new_tokens: int
+) -> Iterator[str]:
+    """The answer in pieces of whole characters, however tokens divide them."""
+    from tokenizers.decoders import DecodeStream
+
+    from trueup.stages.engine.sampler import Request
+
+    codec, context = sampler.network.codec, sampler.network.context
+    fitted = codec.fit_prompt(turns, context - min(max_new_tokens, context // 2))
+    ids = codec.encode_prompt(fitted)
+    if not 0 < len(ids) < context:
+        raise UserError(f"The message takes {len(ids):,} tokens, and this model reads 1 to {context - 1:,}.")
+    if len(fitted) < len(turns):
+        say("(The context is full, so the model no longer sees the oldest turns.)")
+    decoder = DecodeStream(skip_special_tokens=True)
+    tokens, written = [], 0
+    for token in sampler.stream(
+        Request(ids, min(max_new_tokens, context - len(ids)), temperature, secrets.randbits(63))
+    ):
+        tokens.append(token)
+        piece = decoder.step(codec.tokenizer.backend_tokenizer, token) or ""
+        written += len(piece)
+        yield piece
+    yield codec.decode(tokens)[written:]  # bytes that never became a whole character
+
+
+def _answer(sampler: "Sampler", turns: Conversation, temperature: float, max_new_tokens: int) -> str:
+    pieces = []
+    for piece in stream_answer(sampler, turns, temperature, max_new_tokens):
+        pieces.append(piece)
+        print(printable(piece), end="", flush=True)
+    print()
+    return "".join(pieces)
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("\n> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return
+        if line == "/exit":
+            return
+        if line:
+            yield line

@@ -1,0 +1,52 @@
+"""From a command's arguments to a recipe and a run folder."""
+
+import tempfile
+from pathlib import Path
+
+from trueup.configs.errors import UserError
+from trueup.configs.recipe import (
+    BUILT_IN,
+    SAVED_NAME,
+    build_recipe,
+    find_recipe,
+    parse_overrides,
+    read_settings,
+)
+from trueup.configs.schema import Recipe
+from trueup.data.world import write_world
+from trueup.pipeline.run_folder import check_usable
+
+
+def resolve(arguments: list[str], out: Path | None, other: Path | None = None) -> tuple[Recipe, Path]:
+    """The recipe and folder for `[RECIPE] [key=value ...] [--out DIR] [--from RUN]`."""
+    named = bool(arguments) and ("=" not in arguments[0] or Path(arguments[0]).is_file())
+    source = find_recipe(arguments[0]) if named else None
+    overrides = parse_overrides(arguments[named:])
+    if other and (source or not out):
+        raise UserError("--from takes that run's recipe into a new folder: give --out DIR and no recipe.")
+    if other and not (other / SAVED_NAME).is_file():
+        raise UserError(f"--from {other} is not a run folder: it has no {SAVED_NAME}.")
+    run = (out or Path("runs") / (source.stem if source else "default")).expanduser().resolve()
+    check_usable(run)
+
+    if not source and (saved := (other or run) / SAVED_NAME).is_file():
+        source = saved
+    built_in = source is not None and source.parent == BUILT_IN
+    settings = read_settings(source, run if built_in else None) if source else {}
+    recipe = build_recipe(settings | overrides)
+    if source == BUILT_IN / "demo.yaml" and not (run / "demo").exists():
+        _write_demo(run / "demo")
+    return recipe, run
+
+
+def _write_demo(folder: Path) -> None:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch) / folder.name
+            draft.mkdir()
+            write_world(draft)
+            draft.rename(folder)
+    except OSError as error:
+        if not folder.is_dir():  # otherwise another process of the same launch was first
+            raise UserError(f"Cannot write {folder} ({error.strerror}). Choose another --out.") from None

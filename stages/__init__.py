@@ -1,0 +1,1 @@
+"""One module per job. No stage imports another."""

@@ -1,0 +1,1 @@
+"""What all jobs share: one forward, one sampler, one loop, one scorer."""

@@ -1,0 +1,173 @@
+"""What the sampler remembers of its rows between steps.
+
+Both caches hold rows 0 to n-1. `extend` adds rows after them, `advance` feeds every row one token, and
+`keep` drops rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trueup.data.chat import Tokens
+from trueup.stages.engine.attention import (
+    LayerRules,
+    PackedAttention,
+    attention,
+    attention_bias,
+    attention_dtype,
+)
+from trueup.stages.engine.forward import pack_for, padded, run_packed
+from trueup.stages.engine.network import Network
+from trueup.stages.engine.packing import split_by_budget
+
+
+class SlotCache:
+    """Preallocated keys and values, a slot for each row, for a model with packed attention."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._layers: dict[int, list[Tensor]] = {}  # keys and values, each (slots, heads, capacity, dim)
+        self._lengths = np.empty(0, np.int64)
+        self._slots = self._capacity = 0
+
+    def extend(self, prompts: Sequence[Tokens], capacity: int) -> Tensor:
+        """(prompts, width) hidden states of the prompts' last tokens. A row may grow to `capacity`."""
+        first, network = len(self._lengths), self._network
+        self._lengths = np.append(self._lengths, [len(prompt) for prompt in prompts])
+        self._slots, self._capacity = max(self._slots, len(self._lengths)), max(self._capacity, capacity)
+        hidden = torch.empty(len(prompts), network.width, device=network.device)
+        for part in split_by_budget([[prompt] for prompt in prompts], network.token_budget):
+            hidden[part] = self._prefill([prompts[i] for i in part], first + np.array(part)).float()
+        return hidden
+
+    def advance(self, tokens: list[int]) -> Tensor:
+        device, lengths = self._network.device, self._lengths
+        slots, positions = torch.arange(len(tokens), device=device), torch.as_tensor(lengths, device=device)
+        bands = _bands(lengths + 1) if device.type == "cpu" else [(slice(0, len(tokens)), lengths.max() + 1)]
+        biases: dict[int | None, list[Tensor]] = {}
+
+        def attend(rules: LayerRules, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = self._write(rules, slots, positions, key, value)
+            if rules.window not in biases:
+                biases[rules.window] = [
+                    attention_bias(positions[rows, None], length, rules.window, keys.dtype)
+                    for rows, length in bands
+                ]
+            # Heads that share keys become the queries of one head, so that the keys are read once.
+            grouped = query.to(keys.dtype).unflatten(1, (keys.shape[1], -1))
+            with torch.autocast(device.type, enabled=False):
+                outputs = [
+                    attention(rules, grouped[rows], keys[rows, :, :length], values[rows, :, :length], bias)
+                    for (rows, length), bias in zip(bands, biases[rules.window], strict=True)
+                ]
+            return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
+
+        hidden = run_packed(self._network, np.array(tokens), lengths, attend)
+        self._lengths = lengths + 1
+        return hidden.float()
+
+    def keep(self, alive: list[int]) -> list[int]:
+        """Drop all other rows. Returns the old number of each row, in the new order."""
+        holes = sorted(set(range(len(alive))) - set(alive))
+        movers = alive[len(alive) - len(holes) :]
+        order = np.arange(len(alive))
+        order[holes] = movers
+        if holes:
+            length = self._lengths[movers].max()
+            targets, sources = torch.tensor([holes, movers], device=self._network.device)
+            for stores in self._layers.values():
+                for store in stores:
+                    store[:, :, :length].index_copy_(
+                        0, targets, store[:, :, :length].index_select(0, sources)
+                    )
+        self._lengths = self._lengths[order]
+        return list(order)
+
+    def _prefill(self, prompts: list[Tokens], slots: Any) -> Tensor:
+        device = self._network.device
+        packing = pack_for(self._network, prompts)
+        packed = PackedAttention(packing, device)
+        places = torch.as_tensor(np.concatenate(packing.places), device=device)
+        rows = torch.as_tensor(np.repeat(slots, [len(prompt) for prompt in prompts]), device=device)
+        positions = torch.as_tensor(packing.positions, device=device)[places]
+
+        def attend(rules: LayerRules, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            self._write(rules, rows, positions, key[places], value[places])
+            return packed(rules, query, key, value)
+
+        hidden = run_packed(self._network, packing.tokens, packing.positions, attend)
+        return hidden[[place[-1] for place in packing.places]]
+
+    def _write(self, rules: LayerRules, slots: Tensor, positions: Tensor, *states: Tensor) -> list[Tensor]:
+        stores = self._layers.get(rules.index)
+        if stores is None:
+            dtype = attention_dtype(states[1])
+            stores = [
+                new.new_zeros(self._slots, new.shape[1], self._capacity, new.shape[2], dtype=dtype)
+                for new in states
+            ]
+        elif (stores[0].shape[0], stores[0].shape[2]) != (self._slots, self._capacity):
+            growth = (0, 0, 0, self._capacity - stores[0].shape[2], 0, 0, 0, self._slots - stores[0].shape[0])
+            stores = [F.pad(store, growth) for store in stores]
+        for store, new in zip(stores, states, strict=True):
+            store[slots, :, positions] = new.to(store.dtype)
+        self._layers[rules.index] = stores
+        return stores
+
+
+def _bands(lengths: Any) -> list[tuple[slice, int]]:
+    """Runs of rows and their longest length, cut where reading padding would cost more than another call."""
+    call_cost = 256  # in cache positions
+    bands = []
+    start = longest = used = 0
+    for row, length in enumerate(lengths.tolist()):
+        if (row + 1 - start) * max(longest, length) - used - length > call_cost:
+            bands.append((slice(start, row), longest))
+            start, longest, used = row, 0, 0
+        longest, used = max(longest, length), used + length
+    return [*bands, (slice(start, len(lengths)), longest)]
+
+
+class PaddedCache:
+    """The model's own cache over left-padded rows, for any other model."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._rows: list[Tokens] = []
+        self._cache: Any = None
+
+    def extend(self, prompts: Sequence[Tokens], capacity: int) -> Tensor:
+        # Such a cache takes no new rows, so all of them are read again.
+        self._rows += prompts
+        self._cache = None
+        ids, self._mask = padded(self._rows, self._network.device, "left")
+        return self._run(ids)[-len(prompts) :]
+
+    def advance(self, tokens: list[int]) -> Tensor:
+        self._rows = [np.append(row, token) for row, token in zip(self._rows, tokens, strict=True)]
+        self._mask = F.pad(self._mask, (0, 1), value=1)
+        return self._run(torch.tensor(tokens, device=self._network.device)[:, None])
+
+    def keep(self, alive: list[int]) -> list[int]:
+        self._rows = [self._rows[row] for row in alive]
+        if alive:
+            self._mask = self._mask[alive]
+            self._cache.reorder_cache(torch.tensor(alive, device=self._network.device))
+        return alive
+
+    def _run(self, ids: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        with self._network.autocast():
+            output = self._network.model.base_model(
+                input_ids=ids,
+                attention_mask=self._mask,
+                position_ids=positions,
+                cache=self._cache,
+                use_cache=True,
+            )
+        self._cache = output.cache
+        return output.last_hidden_state[:, -1].float()

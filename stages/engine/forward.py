@@ -1,0 +1,77 @@
+"""The one way that token sequences go through a model."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trueup.data.chat import Tokens
+from trueup.stages.engine.attention import Attend, PackedAttention
+from trueup.stages.engine.head import chosen_logprobs
+from trueup.stages.engine.network import Network
+from trueup.stages.engine.packing import Indices, Packing, pack, split_by_budget
+
+
+def hidden_states(network: Network, sequences: Sequence[Tokens], wanted: Sequence[Indices]) -> Tensor:
+    """(positions, width) last hidden states at each sequence's `wanted` positions, in order."""
+    if network.packed:
+        packing = pack_for(network, sequences)
+        attend = PackedAttention(packing, network.device)
+        hidden = run_packed(network, packing.tokens, packing.positions, attend)
+        rows = [place[positions] for place, positions in zip(packing.places, wanted, strict=True)]
+    else:
+        ids, mask = padded(sequences, network.device, "right")
+        with network.autocast():
+            output = network.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)
+        hidden = output.last_hidden_state.flatten(0, 1)
+        rows = [number * ids.shape[1] + positions for number, positions in enumerate(wanted)]
+    return hidden.index_select(0, torch.as_tensor(np.concatenate(rows), device=hidden.device)).float()
+
+
+def token_logprobs(
+    network: Network, sequences: Sequence[Tokens], targets: Sequence[Indices], temperature: float = 1.0
+) -> Tensor:
+    """(targets,) log-probabilities of the tokens at each sequence's `targets`, given those before them."""
+    hidden = hidden_states(network, [ids[:-1] for ids in sequences], [places - 1 for places in targets])
+    tokens = np.concatenate([ids[places] for ids, places in zip(sequences, targets, strict=True)])
+    chosen = torch.as_tensor(tokens, dtype=torch.int64, device=hidden.device)
+    return chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype)
+
+
+@torch.no_grad()
+def infer(
+    network: Network, forward: Callable[..., Tensor], sequences: Sequence[Tokens], wanted: Sequence[Indices]
+) -> list[Tensor]:
+    """`hidden_states` or `token_logprobs` for any number of sequences, as one CPU tensor for each."""
+    results: dict[int, Tensor] = {}
+    for part in split_by_budget([[ids] for ids in sequences], network.token_budget):
+        output = forward(network, [sequences[i] for i in part], [wanted[i] for i in part])
+        results.update(zip(part, output.cpu().split([len(wanted[i]) for i in part]), strict=True))
+    return [results[index] for index in range(len(sequences))]
+
+
+def pack_for(network: Network, sequences: Sequence[Tokens]) -> Packing:
+    # bf16 kernels are generated for each new shape, so it pays to have few shapes.
+    return pack(sequences, multiple=32 if network.dtype == torch.bfloat16 else 1)
+
+
+def run_packed(network: Network, tokens: Indices, positions: Indices, attend: Attend) -> Tensor:
+    """(tokens, width) last hidden states, where `attend` alone decides which token sees which."""
+    with network.autocast():
+        output = network.model.base_model(
+            input_ids=torch.as_tensor(tokens, device=network.device)[None],
+            position_ids=torch.as_tensor(positions, device=network.device)[None],
+            use_cache=False,
+            attend=attend,
+        )
+    return output.last_hidden_state[0]
+
+
+def padded(sequences: Sequence[Tokens], device: torch.device, side: str) -> tuple[Tensor, Tensor]:
+    """Ids and their attention mask. The mask comes from lengths, so the padding's id never matters."""
+    rows = [torch.as_tensor(ids, dtype=torch.int64) for ids in sequences]
+    ids = pad_sequence(rows, batch_first=True, padding_side=side)
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
+    return ids.to(device), mask.to(device)

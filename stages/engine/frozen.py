@@ -1,0 +1,52 @@
+"""A copy of a model that only runs forward: adapters merged, weights laid out for the device."""
+
+import copy
+import itertools
+import platform
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trueup.stages.engine.adapters import LINEAR, merged_weight
+from trueup.stages.engine.network import Network
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+class FrozenLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.offset = None if bias is None else bias.detach().to(dtype)
+        self.matrix = weight.to(dtype).contiguous()
+        supported = _ONEDNN and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        # Packing a large matrix ahead speeds up small batches; for a small one the call costs more.
+        if supported and weight.device.type == "cpu" and weight.numel() >= 1 << 16:
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 32)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.dtype)
+        if self.matrix.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(inputs, self.matrix, self.offset, "none", [], "")
+        return F.linear(inputs, self.matrix, self.offset)
+
+
+@torch.no_grad()
+def frozen_copy(network: Network) -> Network:
+    """The network as it is now. Merging into a copy leaves the trained weights exactly as they were."""
+    model = network.model
+    # What deepcopy finds in this memo it uses instead of copying.
+    memo: dict[int, object] = {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
+    memo[id(model.config)] = model.config
+    if network.packed:  # other models may read their layers' weights directly
+        for name, module in model.named_modules():
+            inside_adapter = "lora_" in name or "base_layer" in name
+            if (
+                name != "score"
+                and not inside_adapter
+                and isinstance(getattr(module, "base_layer", module), LINEAR)
+            ):
+                memo[id(module)] = FrozenLinear(*merged_weight(module), network.dtype)
+    return replace(network, model=copy.deepcopy(model, memo), adapter=None)

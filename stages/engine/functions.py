@@ -1,0 +1,54 @@
+"""Scorers that are a user's Python function."""
+
+import copy
+import functools
+import importlib.util
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from trueup.configs.errors import UserError
+from trueup.configs.recipe import split_function
+from trueup.data.layouts import Conversation
+
+
+def load_function(name: str) -> Callable[[list[Conversation]], list[float]]:
+    """The function in `file.py:function`, with its results checked."""
+    path, function_name = split_function(name) or (Path(name), "")
+    if not path.is_file():
+        raise UserError(f"The scorer's file {path} does not exist. Check the path in '{name}'.")
+    function = getattr(_import_file(path, path.read_bytes()), function_name, None)
+    if not callable(function):
+        raise UserError(f"{path} defines no function '{function_name}'. Name one as {path.name}:function.")
+
+    def score(conversations: list[Conversation]) -> list[float]:
+        result = function(copy.deepcopy(conversations))
+        try:
+            scores = [float(value) for value in result]
+        except (TypeError, ValueError):
+            scores = []
+        if len(scores) != len(conversations) or not all(map(math.isfinite, scores)):
+            raise UserError(
+                f"{name} got {len(conversations)} conversations and returned {repr(result)[:80]}. "
+                "It must return a list with one finite number for each."
+            )
+        return scores
+
+    return score
+
+
+@functools.cache
+def _import_file(path: Path, source: bytes) -> ModuleType:
+    """Run the file once, however many stages name it. As for a script, its folder is importable."""
+    spec = importlib.util.spec_from_file_location(f"trueup_scorer_{path.stem}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        code = compile(source, path, "exec")
+    except SyntaxError as error:
+        raise UserError(f"{path}:{error.lineno}: {error.msg}. Fix the scorer's source.") from None
+    exec(code, module.__dict__)
+    return module

@@ -1,0 +1,69 @@
+"""The device, the precision that suits it, and the processes that share the work."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import InitProcessGroupKwargs, gather_object
+
+from trueup.configs.errors import UserError
+from trueup.configs.schema import Device, Precision
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+def pick_device(wanted: Device) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if wanted != "auto" and not present[wanted]:
+        raise UserError(f"device={wanted}, but PyTorch finds no such device here. Use device=auto.")
+    _keep_freed_memory()
+    return torch.device(next(name for name in present if present[name]) if wanted == "auto" else wanted)
+
+
+def pick_dtype(wanted: Precision, device: torch.device, width: int) -> torch.dtype:
+    """The type of matrix products. Trained weights, the residual stream and losses are always fp32."""
+    if wanted != "auto":
+        return torch.bfloat16 if wanted == "bf16" else torch.float32
+    if device.type == "cuda":
+        suited = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        # Without these instructions bf16 is many times slower. In narrow models the casts eat the gain.
+        features = torch.cpu.get_capabilities()
+        suited = device.type == "cpu" and width >= 256 and bool(features.get("avx512_bf16"))
+    return torch.bfloat16 if suited else torch.float32
+
+
+def start_accelerator(wanted: Device) -> Accelerator:
+    on_cpu = pick_device(wanted).type == "cpu"
+    # Other processes wait while the first one saves, which takes long for a large model.
+    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=timedelta(hours=1))
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    accelerator = Accelerator(
+        cpu=on_cpu, mixed_precision="no", kwargs_handlers=[group] if launched > 1 else []
+    )
+    if accelerator.num_processes != launched:
+        raise UserError(f"{launched} processes were launched, but they cannot share this device. Launch one.")
+    return accelerator
+
+
+def spread(
+    accelerator: Accelerator, work: Callable[[list[Item]], list[Outcome]], items: Sequence[Item]
+) -> list[Outcome]:
+    """Each process does `work` on a run of the items. All of them get all outcomes, in order."""
+    rank, count = accelerator.process_index, accelerator.num_processes
+    own = list(items[len(items) * rank // count : len(items) * (rank + 1) // count])
+    return list(gather_object(work(own) if own else []))
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the system, and the next one faults in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 1 << 30)  # M_MMAP_THRESHOLD
+        mallopt(-1, (1 << 31) - 1)  # M_TRIM_THRESHOLD

@@ -1,0 +1,105 @@
+"""Log-probabilities of chosen tokens, without ever holding all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits held at once, and the most that are kept for backward instead of being computed again.
+CHUNK_ELEMENTS = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
+KEPT_CHUNKS = 2
+
+
+def logit_rules(config: Any) -> tuple[float, float | None]:
+    """The factor and the soft cap that an architecture applies after its output layer."""
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def finish_logits(raw: Tensor, config: Any) -> Tensor:
+    """The output layer's result as the model's fp32 logits."""
+    scale, cap = logit_rules(config)
+    logits = raw.float() if scale == 1 else raw.float() * scale
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+def chosen_logprobs(
+    model: Any, hidden: Tensor, targets: Tensor, temperature: float, dtype: torch.dtype
+) -> Tensor:
+    """(tokens,) log-probabilities of `targets`, from (tokens, width) hidden states."""
+    layer = model.get_output_embeddings()
+    needs_gradient = torch.is_grad_enabled() and hidden.requires_grad
+    return _ChosenLogprobs.apply(
+        hidden,
+        layer.weight,
+        getattr(layer, "bias", None),
+        targets,
+        model.config,
+        temperature,
+        dtype,
+        needs_gradient,
+    )
+
+
+class _ChosenLogprobs(torch.autograd.Function):
+    """A token's gradient with respect to its hidden state has one direction whatever the loss does with it.
+
+    Forward stores that direction while it has the logits, so backward only scales it. The logits are needed
+    again only if the output layer is itself trained.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        config: Any,
+        temperature: float,
+        dtype: torch.dtype,
+        needs_gradient: bool,
+    ) -> Tensor:
+        states, matrix = hidden.to(dtype), weight.to(dtype)
+        offset = None if bias is None else bias.to(dtype)
+        scale, cap = logit_rules(config)
+
+        def evaluate(rows: slice) -> tuple[Tensor, Tensor | None]:
+            """The log-probabilities, and minus their derivative by the output layer's result, unscaled."""
+            logits = finish_logits(torch.nn.functional.linear(states[rows], matrix, offset), config)
+            logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+            chosen = logprobs.gather(1, targets[rows, None])
+            if not needs_gradient:
+                return chosen[:, 0], None
+            slope = logprobs.exp_().scatter_(1, targets[rows, None], chosen.expm1())
+            return chosen[:, 0], (slope.mul_(1 - (logits / cap).square()) if cap else slope).to(dtype)
+
+        size = max(CHUNK_ELEMENTS[hidden.device.type] // len(weight), 16)
+        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+        ctx.trains_layer = any(ctx.needs_input_grad[1:3])
+        ctx.factor, ctx.evaluate, ctx.slopes = -scale / temperature, evaluate, []
+        ctx.states, ctx.shape = states, weight.shape
+        ctx.direction = torch.empty_like(hidden) if needs_gradient else None
+        result = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows in ctx.chunks:
+            result[rows], slope = evaluate(rows)
+            if slope is not None:
+                ctx.direction[rows] = slope @ matrix
+            ctx.slopes.append(slope if ctx.trains_layer and len(ctx.slopes) < KEPT_CHUNKS else None)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        upstream = upstream[:, None] * ctx.factor
+        weight_gradient = upstream.new_zeros(ctx.shape) if ctx.needs_input_grad[1] else None
+        bias_gradient = upstream.new_zeros(ctx.shape[0]) if ctx.needs_input_grad[2] else None
+        for rows, kept in zip(ctx.chunks, ctx.slopes, strict=True) if ctx.trains_layer else ():
+            slope = ctx.evaluate(rows)[1] if kept is None else kept
+            if weight_gradient is not None:
+                weight_gradient += slope.T @ (ctx.states[rows] * upstream[rows]).to(slope.dtype)
+            if bias_gradient is not None:
+                bias_gradient += slope.T @ upstream[rows, 0].to(slope.dtype)
+        hidden_gradient = ctx.direction * upstream
+        # The graph outlives backward while anything refers to the loss; these must not.
+        ctx.evaluate = ctx.slopes = ctx.states = ctx.direction = None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, None

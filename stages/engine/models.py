@@ -1,0 +1,132 @@
+"""Loading and saving stock Hugging Face folders."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
+
+from trueup.configs.errors import UserError
+from trueup.configs.schema import Precision
+from trueup.data.chat import ChatCodec
+from trueup.data.tokenizer import (
+    CONTINUATION_TEMPLATE,
+    add_chat_template,
+    has_chat_template,
+    load_tokenizer,
+    prepare_for_scoring,
+)
+from trueup.stages.engine.compatibility import choose_forward
+from trueup.stages.engine.hardware import pick_dtype
+from trueup.stages.engine.network import Network
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def load_stock(kind: Any, folder: Path, *, new_head: bool = False, **options: Any) -> tuple[Any, Any]:
+    """A model in fp32 and its tokenizer. No code and no pickle in the folder is ever run."""
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **options)
+        # A config may name an attention kernel to fetch from the hub, so the choice is never left to it.
+        fused = getattr(kind._model_mapping.get(type(config), None), "_supports_sdpa", False)
+        capped = getattr(config, "attn_logit_softcapping", None)
+        model, report = kind.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="sdpa" if fused and not capped else "eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        tokenizer = load_tokenizer(folder)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot load {folder} with {kind.__name__}: {str(error).splitlines()[0]} "
+            "Give a model of a stock transformers architecture that has this class, in safetensors."
+        ) from None
+    missing = [name for name in report["missing_keys"] if not (new_head and name.startswith("score."))]
+    if missing:
+        role = "a language model" if kind is AutoModelForCausalLM else "a reward model or classifier"
+        raise UserError(
+            f"{folder} lacks the weights {sorted(missing)[0]}, which would be random. Give {role}."
+        )
+    if len(tokenizer) > model.get_input_embeddings().weight.shape[0] and not new_head:
+        raise UserError(f"The tokenizer in {folder} has more tokens than its model. Use the model's own.")
+    return model, tokenizer
+
+
+def as_network(
+    model: Any, tokenizer: Any, device: torch.device, precision: Precision, folder: Path | None = None
+) -> Network:
+    # Eval mode throughout turns dropout off, which PPO's probability ratios need.
+    model.to(device).eval()
+    dtype = pick_dtype(precision, device, model.config.hidden_size)
+    network = Network(model, ChatCodec(tokenizer), dtype, folder)
+    choose_forward(network)
+    return network
+
+
+def load_policy(folder: Path, device: torch.device, precision: Precision) -> Network:
+    return as_network(*load_stock(AutoModelForCausalLM, folder), device, precision, folder)
+
+
+def new_reward_model(folder: Path, device: torch.device, precision: Precision) -> Network:
+    """A language model's body under a scalar head that starts at zero."""
+    model, tokenizer = load_stock(AutoModelForSequenceClassification, folder, new_head=True, num_labels=1)
+    nn.init.zeros_(model.score.weight)
+    prepare_for_scoring(tokenizer, ChatCodec(tokenizer).end_of_turn)
+    _fit_embeddings(model, tokenizer)
+    model.config.pad_token_id = tokenizer.pad_token_id
+    return as_network(model, tokenizer, device, precision, folder)
+
+
+@torch.no_grad()
+def teach_turn_tokens(network: Network) -> list[int]:
+    """Give a base model a chat template. Returns the tokens whose embeddings still have to be learned."""
+    model, tokenizer = network.model, network.codec.tokenizer
+    if has_chat_template(tokenizer):
+        return []
+    start, end = add_chat_template(tokenizer)
+    _fit_embeddings(model, tokenizer)
+    # The model already knows when a text is over, so the end of a turn starts out as that.
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight[end] = layer.weight[tokenizer.eos_token_id]
+    network.codec = ChatCodec(tokenizer)
+    return [start, end]
+
+
+def save_model(network: Network, folder: Path) -> None:
+    """Write a folder that plain transformers loads. Adapters must have been merged."""
+    model, codec = network.model, network.codec
+    model.config.use_cache = True
+    if model.can_generate():
+        # Made anew, so that no top-k or repetition penalty is inherited that training never used.
+        stops = sorted(codec.stop_tokens, key=lambda token: token != codec.end_of_turn)
+        pad = stops[0] if codec.tokenizer.pad_token_id is None else codec.tokenizer.pad_token_id
+        model.generation_config = GenerationConfig(
+            bos_token_id=codec.tokenizer.bos_token_id, eos_token_id=stops, pad_token_id=pad
+        )
+    model.save_pretrained(folder)
+    template = codec.tokenizer.chat_template
+    if model.can_generate() and CONTINUATION_TEMPLATE in template:
+        codec.tokenizer.chat_template = None  # other tools would take the model for one that chats
+    codec.tokenizer.save_pretrained(folder)
+    codec.tokenizer.chat_template = template
+
+
+def _fit_embeddings(model: Any, tokenizer: Any) -> None:
+    known = model.get_input_embeddings().weight.shape[0]
+    if len(tokenizer) > known:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            layer.weight.data[known:] = layer.weight.data[:known].mean(0)

@@ -1,0 +1,59 @@
+"""A stock transformers model, with what the engine needs to know to run it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trueup.data.chat import ChatCodec
+from trueup.stages.engine.attention import IMPLEMENTATION
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass
+class Network:
+    model: Any
+    codec: ChatCodec
+    dtype: torch.dtype  # of matrix products
+    folder: Path | None = None  # where the weights came from
+    adapter: Any = None  # the PeftModel around `model`, whose layers it has changed in place
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.model.config._attn_implementation == IMPLEMENTATION)
+
+    @property
+    def width(self) -> int:
+        return int(self.model.config.hidden_size)
+
+    @property
+    def size(self) -> int:
+        """Parameters, adapters aside."""
+        return sum(weight.numel() for name, weight in self.model.named_parameters() if "lora_" not in name)
+
+    @property
+    def context(self) -> int:
+        return getattr(self.model.config, "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
+
+    @property
+    def memory_budget(self) -> int:
+        """Bytes that the activations of one forward, or a KV cache, may take."""
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory // 3)
+        # On a CPU, larger batches than this are no faster: they only fall out of the caches.
+        return 3 << 29
+
+    @property
+    def token_budget(self) -> int:
+        """Tokens per forward. Training keeps some 30 fp32 values per token, layer and unit of width."""
+        per_token = 120 * self.width * self.model.config.num_hidden_layers
+        return min(max(self.memory_budget // per_token, 256), 4096 if self.device.type == "cpu" else 65536)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -1,0 +1,151 @@
+"""The one sampler: a step function over rows, each with its own position, settings and random stream.
+
+It samples from the model's distribution at a temperature and nothing else. Top-k, top-p or penalties stored
+in a checkpoint are ignored, because training scores tokens under that same distribution.
+"""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from trueup.data.chat import Tokens
+from trueup.stages.engine.cache import PaddedCache, SlotCache
+from trueup.stages.engine.frozen import frozen_copy
+from trueup.stages.engine.head import finish_logits
+from trueup.stages.engine.network import Network
+
+MOST_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Tokens
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    seed: int | str = 0  # the same seed draws the same numbers, whatever else is in the batch
+    keep_states: bool = False
+
+
+@dataclass
+class Reply:
+    request: Request
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if one came
+    logprobs: list[float] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)  # the hidden state that each token was drawn from
+    stopped: bool = False  # the model ended the reply itself
+
+    @property
+    def done(self) -> bool:
+        return self.stopped or len(self.tokens) >= self.request.max_new_tokens
+
+
+class Sampler:
+    """Samples from the network as it was when the sampler was made."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = frozen_copy(network)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request and free the cache."""
+        self._cache = SlotCache(self.network) if self.network.packed else PaddedCache(self.network)
+        self._waiting: deque[Reply] = deque()
+        self._rows: list[tuple[Reply, random.Random]] = []
+
+    def submit(self, request: Request) -> Reply:
+        """Queue a request. Its reply fills up as `step` is called."""
+        self._waiting.append(Reply(request))
+        return self._waiting[-1]
+
+    @torch.no_grad()
+    def step(self) -> int:
+        """Draw one token for every row, letting waiting requests join. Returns how many replies ended."""
+        states = [self._cache.advance([reply.tokens[-1] for reply, _ in self._rows])] if self._rows else []
+        if joining := [reply.request for reply in self._admit()]:
+            states.append(self._cache.extend([r.prompt for r in joining], max(map(_full_length, joining))))
+        hidden = torch.cat(states)
+        model = self.network.model
+        with self.network.autocast():
+            logits = finish_logits(model.get_output_embeddings()(hidden), model.config)
+        tokens, logprobs = draw(
+            logits,
+            [reply.request.temperature for reply, _ in self._rows],
+            [rng.random() for _, rng in self._rows],
+        )
+        for row, (reply, _) in enumerate(self._rows):
+            reply.tokens.append(tokens[row])
+            reply.logprobs.append(logprobs[row])
+            reply.stopped = tokens[row] in self.network.codec.stop_tokens
+            if reply.request.keep_states:
+                reply.states.append(hidden[row])
+        alive = [row for row, (reply, _) in enumerate(self._rows) if not reply.done]
+        if len(alive) < len(self._rows):
+            self._rows = [self._rows[row] for row in self._cache.keep(alive)]
+        return len(tokens) - len(alive)
+
+    def generate(
+        self, requests: Sequence[Request], advance: Callable[[int], None] | None = None
+    ) -> list[Reply]:
+        # Longest first: neighbours then have similar lengths, and equal prompts are read together.
+        order = sorted(
+            range(len(requests)), key=lambda i: (-len(requests[i].prompt), requests[i].prompt.tobytes())
+        )
+        replies = {index: self.submit(requests[index]) for index in order}
+        while self._rows or self._waiting:
+            ended = self.step()
+            if advance and ended:
+                advance(ended)
+        self.reset()
+        return [replies[index] for index in range(len(requests))]
+
+    def stream(self, request: Request) -> Iterator[int]:
+        self.reset()
+        reply = self.submit(request)
+        while not reply.done:
+            self.step()
+            yield reply.tokens[-1]
+
+    def _admit(self) -> list[Reply]:
+        if not self._waiting:
+            return []
+        config = self.network.model.config
+        heads = getattr(config, "num_attention_heads", 1)
+        shared = heads // (getattr(config, "num_key_value_heads", None) or heads)
+        per_token = 8 * config.num_hidden_layers * self.network.width // shared
+        longest = max(
+            _full_length(reply.request) for reply in [self._waiting[0], *(r for r, _ in self._rows)]
+        )
+        slots = min(max(self.network.memory_budget // (per_token * longest), 1), MOST_ROWS)
+        free = slots - len(self._rows)
+        # Reading prompts costs a forward of its own, so requests join in groups.
+        if free < min(len(self._waiting), max(slots // 4, 1)):
+            return []
+        joining = [self._waiting.popleft() for _ in range(min(free, len(self._waiting)))]
+        self._rows += [(reply, random.Random(reply.request.seed)) for reply in joining]
+        return joining
+
+
+def draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:
+    """A token for each row of (rows, vocabulary) logits, by inverting the distribution, and its log-probability."""
+    settings = torch.tensor(
+        [[max(t, 1e-5) if t else 1.0 for t in temperatures], uniforms], device=logits.device
+    )
+    scaled = logits / settings[0, :, None] if set(temperatures) - {0, 1} else logits
+    probabilities = scaled.softmax(-1)
+    if any(temperatures):
+        cumulative = probabilities.cumsum(-1)
+        # The threshold is above zero and at most the total, so it never lands on a token without mass.
+        tokens = torch.searchsorted(cumulative, settings[1, :, None].clamp(min=1e-12) * cumulative[:, -1:])
+    if not all(temperatures):
+        greedy = torch.tensor([not t for t in temperatures], device=logits.device)[:, None]
+        best = logits.max(-1, keepdim=True).indices
+        tokens = torch.where(greedy, best, tokens) if any(temperatures) else best
+    return tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist()
+
+
+def _full_length(request: Request) -> int:
+    return len(request.prompt) + request.max_new_tokens

@@ -1,0 +1,127 @@
+"""The one scorer interface: conversations in, a number for each out."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from trueup.configs.errors import UserError
+from trueup.configs.recipe import split_function
+from trueup.configs.schema import Precision
+from trueup.data.chat import ChatCodec, Tokens
+from trueup.data.layouts import Conversation, Example
+from trueup.stages.engine.forward import hidden_states, infer
+from trueup.stages.engine.frozen import frozen_copy
+from trueup.stages.engine.functions import load_function
+from trueup.stages.engine.models import as_network, load_stock
+from trueup.stages.engine.network import Network
+from trueup.stages.engine.packing import Indices
+from trueup.stages.engine.sources import model_folder
+
+Scorer = Callable[[list[Conversation]], list[float]]
+
+
+def load_scorer(name: str, device: torch.device, precision: Precision) -> Scorer:
+    """The scorer named by a folder, a hub name or `file.py:function`."""
+    if split_function(name):
+        return load_function(name)
+    folder = model_folder(name)
+    model, tokenizer = load_stock(AutoModelForSequenceClassification, folder)
+    decoder = hasattr(model, "score") and type(model.config) in AutoModelForCausalLM._model_mapping
+    if decoder and model.config.num_labels == 1 and tokenizer.chat_template:
+        return RewardModel(frozen_copy(as_network(model, tokenizer, device, precision, folder)))
+    return Classifier(model.to(device).eval(), tokenizer, folder)
+
+
+def head_scores(network: Network, sequences: Sequence[Tokens], wanted: Sequence[Indices]) -> Tensor:
+    """(positions,) outputs of a reward model's head, before calibration."""
+    return network.model.score(hidden_states(network, sequences, wanted))[:, 0]
+
+
+def last_tokens(sequences: Sequence[Tokens]) -> list[Indices]:
+    return [np.array([len(ids) - 1]) for ids in sequences]
+
+
+class RewardModel:
+    """A decoder with a scalar head, read at the token that ends the last turn."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    @property
+    def offset(self) -> float:
+        return float(getattr(self.network.model.config, "reward_offset", 0.0))
+
+    def __call__(self, conversations: list[Conversation]) -> list[float]:
+        codec, context = self.network.codec, self.network.context
+        examples = (Example(turns[:-1], (turns[-1]["content"],)) for turns in conversations)
+        return self.score_ids([codec.encode(e, context, cut=False)[0].ids[-context:] for e in examples])
+
+    def score_ids(self, sequences: Sequence[Tokens]) -> list[float]:
+        return [
+            float(s) - self.offset
+            for s in infer(self.network, head_scores, sequences, last_tokens(sequences))
+        ]
+
+    @torch.no_grad()
+    def read(self, sequences: Sequence[Tokens], starts: Sequence[int]) -> tuple[list[float], list[Tensor]]:
+        """Scores, with the (tokens, width) hidden states from each start on, which a critic can use."""
+        wanted = [np.arange(start, len(ids)) for ids, start in zip(sequences, starts, strict=True)]
+        states = infer(self.network, hidden_states, sequences, wanted)
+        last = torch.stack([rows[-1] for rows in states]).to(self.network.device)
+        return (self.network.model.score(last)[:, 0] - self.offset).tolist(), states
+
+    def reads_ids_of(self, codec: ChatCodec, max_length: int) -> bool:
+        """Whether a policy's ids mean the same here. Equal vocabulary sizes would prove nothing."""
+        own = self.network.codec
+        probe = [{"role": "user", "content": "Hello, 세계"}]
+        return (
+            codec.tokenizer.get_vocab().items() <= own.tokenizer.get_vocab().items()
+            and codec.end_of_turn == own.end_of_turn
+            and np.array_equal(codec.encode_prompt(probe), own.encode_prompt(probe))
+            and max_length <= self.network.context
+        )
+
+
+class Classifier:
+    """Any other Hugging Face classifier, which reads text through its own tokenizer.
+
+    The score is its one logit or, with two classes, the log-odds of the second.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, folder: Path) -> None:
+        if model.config.num_labels > 2:
+            raise UserError(
+                f"{folder} has {model.config.num_labels} classes, and trueup cannot tell which is good. "
+                "Wrap it in a function and name that as file.py:function."
+            )
+        self._model, self._tokenizer = model, tokenizer
+        tokenizer.truncation_side = "left"  # the answer matters most
+        self._max_length = min(
+            tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512)
+        )
+
+    @torch.no_grad()
+    def __call__(self, conversations: list[Conversation]) -> list[float]:
+        tokenizer = self._tokenizer
+        if templated := bool(tokenizer.chat_template):
+            texts = tokenizer.apply_chat_template(conversations, tokenize=False)
+        else:
+            texts = ["\n".join(turn["content"] for turn in turns) for turns in conversations]
+        ids = tokenizer(texts, truncation=True, max_length=self._max_length, add_special_tokens=not templated)
+        order = sorted(range(len(texts)), key=lambda index: len(ids["input_ids"][index]))
+        can_pad = (
+            tokenizer.pad_token_id is not None and tokenizer.pad_token_id == self._model.config.pad_token_id
+        )
+        size = 16 if can_pad else 1
+        scores = torch.empty(len(texts))
+        for part in (order[start : start + size] for start in range(0, len(order), size)):
+            rows = {name: [values[index] for index in part] for name, values in ids.items()}
+            batch = tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt")
+            logits = self._model(**batch.to(self._model.device)).logits.cpu()
+            scores[part] = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        return scores.tolist()

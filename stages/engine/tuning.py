@@ -1,0 +1,73 @@
+"""The steps that every stage which trains a model takes around the loop."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trueup.configs.errors import UserError
+from trueup.configs.schema import Training
+from trueup.stages.engine.adapters import add_adapters, merge_adapters
+from trueup.stages.engine.job import Job
+from trueup.stages.engine.loop import Item, Loss, fit, shuffled_batches
+from trueup.stages.engine.models import save_model
+from trueup.stages.engine.network import DEFAULT_MAX_LENGTH, Network
+from trueup.stages.engine.optimizers import adamw, default_rate
+
+LORA_FROM_PARAMETERS = 50_000_000
+
+
+def max_length(job: Job, network: Network, default: int = DEFAULT_MAX_LENGTH) -> int:
+    wanted: int | None = getattr(job.recipe, job.stage).max_length
+    if wanted and wanted > network.context:
+        raise UserError(
+            f"{job.stage}.max_length={wanted}, but the model's context is {network.context} tokens. Lower it."
+        )
+    return wanted or min(default, network.context)
+
+
+def make_trainable(
+    job: Job, network: Network, rate_share: float = 1.0, new_tokens: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Add adapters if the stage trains with them. Returns the `lora` and `learning_rate` to use."""
+    config = getattr(job.recipe, job.stage)
+    size = network.size
+    by_default = job.stage != "pretrain" and bool(job.recipe.model) and size >= LORA_FROM_PARAMETERS
+    use_lora = by_default if config.lora is None else config.lora
+    if use_lora:
+        add_adapters(network, job.recipe.lora.rank, new_tokens)
+    return {
+        "lora": use_lora,
+        "learning_rate": config.learning_rate or rate_share * default_rate(size, use_lora),
+    }
+
+
+def supervise(
+    job: Job,
+    network: Network,
+    items: Sequence[Item],
+    loss: Loss[Item],
+    rate: float,
+    default_epochs: float,
+    *,
+    size: Callable[[Item], int] = lambda _: 1,
+    optimizers: Sequence[Any] = (),
+    warmup: float = 0.05,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Train on a fixed set of items. Returns the loop's metrics, and the `steps` and `epochs` that it ran."""
+    config: Training = getattr(job.recipe, job.stage)
+    per_epoch = math.ceil(sum(min(size(item), config.batch_size) for item in items) / config.batch_size)
+    steps = config.steps or math.ceil((config.epochs or default_epochs) * per_epoch)
+    batches = shuffled_batches(
+        items, config.batch_size, job.recipe.seed, lambda i: min(size(i), config.batch_size)
+    )
+    optimizers = optimizers or [adamw(network.model.parameters(), rate)]
+    metrics = fit(job, network, batches, loss, optimizers, steps, warmup=warmup)
+    return metrics, {"steps": steps, "epochs": round(steps / per_epoch, 3)}
+
+
+def save_merged(job: Job, network: Network) -> int:
+    """Save the stage's model as a stock fp32 folder. Returns its number of parameters."""
+    if job.accelerator.is_main_process:
+        merge_adapters(network)
+        save_model(network, job.folder)
+    return network.size
