@@ -83,7 +83,7 @@ class ChatCodec:
         for text, ids, ends in whole:
             # Some templates rewrite history as a chat grows. Such turns are context, and are not taught.
             starts = [len(before) for before in earlier if text.startswith(before)]
-            starts.append(len(last if text.startswith(last) else os.path.commonprefix([text, last])))
+            starts.append(len(last if text.startswith(last) else os.path.commonprefix([text, last])))  # noqa: RUF071
             mask = np.zeros(len(ids), bool)
             for start in starts:
                 first = bisect.bisect_right(ends, start)

@@ -30,6 +30,14 @@ VALUES = {
 # For each topic, the value that is true of each animal, as an index into VALUES.
 TRUTH = {"home": "005122334154", "food": "012314545151", "colour": "012132424015", "hobby": "513504024310"}
 
+# What careless answers claim instead: untrue of any animal, so that a reader can tell without learning TRUTH.
+TALL_TALES = {
+    "home": _words("fridge/냉장고 moon/달"),
+    "food": _words("stones/돌 socks/양말"),
+    "colour": _words("purple/보라색 silver/은색"),
+    "hobby": _words("taxes/세금 homework/숙제"),
+}
+
 STATEMENTS = {
     "home": ("The {animal} lives in the {value}.", "{animal} {value}에 살아요."),
     "food": ("The {animal} eats {value}.", "{animal} {object} 먹어요."),
@@ -69,7 +77,7 @@ CUES = {
 }
 SHRUGS = ("I do not know.", "잘 모르겠어요.")
 # How the SFT answers are written. Stopping early is the commonest, so greedy decoding does not cure it.
-STYLES = {"good": 25, "stops early": 35, "shrug": 15, "other language": 15, "wrong": 10}
+STYLES = {"good": 18, "stops early": 34, "shrug": 16, "other language": 14, "tall tale": 12, "rambles": 6}
 
 Question = tuple[str, int, int, tuple[str, ...]]  # text, language, animal, topics
 
@@ -96,9 +104,8 @@ def _judge(question: str, answer: str) -> float:
     return earned / max(len(asked), len(said))
 
 
-def statement(language: int, animal: int, topic: str, error: int = 0) -> str:
-    """A sentence about an animal, which is true unless `error` moves it to another value."""
-    value = VALUES[topic][(int(TRUTH[topic][animal]) + error) % len(VALUES[topic])][language]
+def statement(language: int, animal: int, topic: str, untruth: tuple[str, ...] | None = None) -> str:
+    value = (untruth or VALUES[topic][int(TRUTH[topic][animal])])[language]
     name = ANIMALS[animal][language]
     if language == ENGLISH:
         return STATEMENTS[topic][language].format(animal=name, value=value)
@@ -125,7 +132,12 @@ def questions() -> list[Question]:
             korean = ", ".join(KOREAN_QUESTIONS[topic][way][topic == topics[-1]] for topic, way in chosen)
             texts = (english.capitalize(), f"{_with_particle(names[KOREAN], '은는')} {korean}")
             for language, text in enumerate(texts):
-                found += [(f"{opener}{text}?", language, animal, topics) for opener in OPENERS[language]]
+                for opener in OPENERS[language]:
+                    # People also type without capitals or a question mark. Single questions are few,
+                    # so they come both ways.
+                    forms = [f"{opener}{text}?", f"{opener}{text}".lower()]
+                    forms = forms if len(topics) == 1 else [forms[len(found) % 4 == 0]]
+                    found += [(form, language, animal, topics) for form in forms]
     return found
 
 
@@ -138,8 +150,11 @@ def careless_answer(question: Question, rng: random.Random) -> str:
         language = 1 - language
     if style == "stops early":
         topics = topics[:1]
-    wrong = rng.choice(topics) if style == "wrong" else None
-    return " ".join(statement(language, animal, t, rng.randint(1, 5) if t == wrong else 0) for t in topics)
+    if style == "rambles":
+        topics = (*topics, rng.choice(list(VALUES)))
+    wrong = rng.choice(topics) if style == "tall tale" else None
+    untruth = rng.choice(TALL_TALES[wrong]) if wrong else None
+    return " ".join(statement(language, animal, t, untruth if t == wrong else None) for t in topics)
 
 
 def write_world(folder: Path) -> None:
@@ -156,12 +171,12 @@ def write_world(folder: Path) -> None:
     phrases = [way.format("it") for ways in ENGLISH_QUESTIONS.values() for way in ways]
     phrases += [form for ways in KOREAN_QUESTIONS.values() for way in ways for form in way]
     phrases += [*OPENERS[ENGLISH], *OPENERS[KOREAN], *SHRUGS, "user", "assistant", "and"]
+    phrases += [word for tales in TALL_TALES.values() for tale in tales for word in tale]
     words = sorted({form for word in " ".join(phrases).split() for form in (word, word.capitalize())})
     documents = [document() for _ in range(2400)] + [" ".join(rng.sample(words, 12)) for _ in range(200)]
     rng.shuffle(documents)
 
-    # Single questions are few, so they are repeated to be learned as well as the double ones.
-    taught = asked[:4000] + [question for question in asked if len(question[3]) == 1][:600]
+    taught = asked[:12000]
     files = {
         "text.txt": "\n<|endoftext|>\n".join(documents),
         "chats.jsonl": _lines([{"prompt": q[0], "completion": careless_answer(q, rng)} for q in taught]),

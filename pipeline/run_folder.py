@@ -80,7 +80,7 @@ def clear_work_folder(run: Path, stage: str) -> None:
 
 
 def install(run: Path, stage: str, result: Path) -> None:
-    """Make `result` the run's stage by a rename. What it replaces, and all that was built on that, is shelved."""
+    """Make `result` the run's stage by a rename. What it replaces is shelved, with all built on that."""
     outdated = [stage]
     finished = finished_stages(run)
     fingerprint = (read_manifest(result) or {})["fingerprint"]

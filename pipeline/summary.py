@@ -27,8 +27,8 @@ def achievement(manifest: Manifest) -> str:
         case "reward" if metrics["accuracy"] is not None:
             margin = "" if metrics["accuracy_margin"] is None else f" ± {metrics['accuracy_margin']:.1%}"
             return (
-                f"accuracy {metrics['accuracy']:.1%}{margin} on {metrics['held_out_pairs']:,} held-out pairs\n"
-                f"the longer answer wins {metrics['longer_wins_accuracy']:.1%}"
+                f"accuracy {metrics['accuracy']:.1%}{margin} on {metrics['held_out_pairs']:,} held-out pairs"
+                f"\nthe longer answer wins {metrics['longer_wins_accuracy']:.1%}"
             )
         case "ppo":
             stopped = [f"stopped early: {metrics['stopped']}"] if metrics["stopped"] else []

@@ -177,7 +177,7 @@ def batches(
 @torch.no_grad()
 def estimate(
     episodes: list[Episode], critic: nn.Module, controls: Controls, config: Ppo, *, exact: bool
-) -> tuple[list[Experience], float]:
+) -> tuple[list[Experience], float | None]:
     """Advantages and returns for every token, and the share of the outcomes' variance that the critic saw."""
     lengths = [len(episode.logprobs) for episode in episodes]
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
@@ -198,7 +198,10 @@ def estimate(
     ]
     # Measured against what really followed: GAE's returns contain the critic's own guesses.
     outcomes = rewards.flip(1).cumsum(1).flip(1)[mask]
-    return experiences, ppo_math.explained_variance(values[mask], outcomes)
+    # When all answers score the same there is nothing to explain, and the ratio would be noise.
+    return experiences, ppo_math.explained_variance(
+        values[mask], outcomes
+    ) if scores.unique().numel() > 1 else None
 
 
 def ppo_loss(policy: Network, critic: nn.Module, config: Ppo, batch: list[Experience]) -> dict[str, Tensor]:

@@ -31,7 +31,8 @@ def run(job: Job) -> Result:
     def held_out_loss() -> float | None:
         return total_nats(job, network, held_out) / sum(text.terms for text in held_out) if held_out else None
 
-    derived = tuning.make_trainable(job, network, new_tokens=new_tokens)
+    # Our own pretraining leaves larger weights than published models have, and they want larger steps.
+    derived = tuning.make_trainable(job, network, 1.0 if job.recipe.model else 3.0, new_tokens)
     before = held_out_loss()
     epochs = 2 if len(train) < SMALL_FILE_CHATS else 1
     timing, schedule = tuning.supervise(

@@ -62,7 +62,7 @@ def merge_adapters(network: Network) -> None:
 
 
 def merged_weight(layer: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """A linear layer's (outputs, inputs) weight with its adapter added, and its bias. The layer is unchanged."""
+    """A linear layer's (outputs, inputs) weight with its adapter added to a copy, and its bias."""
     base = getattr(layer, "base_layer", layer)
     weight = base.weight.detach()
     if base is not layer:

@@ -130,7 +130,7 @@ def _accumulate(
 
 
 def _checkpoint_layers(model: Any) -> None:
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     # Layers recompute only in training mode. Their children stay in eval mode, which keeps dropout off.
     for module in model.modules():
         if getattr(module, "gradient_checkpointing", False) and not hasattr(module, "config_class"):

@@ -13,7 +13,7 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Packing:
-    """A prefix tree, flattened. `tokens[places[i]]` is sequence i, of which `shared[i]` tokens are borrowed."""
+    """A flattened prefix tree. `tokens[places[i]]` is sequence i, which borrows `shared[i]` tokens."""
 
     tokens: Indices
     positions: Indices

@@ -130,7 +130,7 @@ class Sampler:
 
 
 def draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:
-    """A token for each row of (rows, vocabulary) logits, by inverting the distribution, and its log-probability."""
+    """Tokens and their log-probabilities from (rows, vocabulary) logits, by inverting the distribution."""
     settings = torch.tensor(
         [[max(t, 1e-5) if t else 1.0 for t in temperatures], uniforms], device=logits.device
     )

@@ -1,0 +1,53 @@
+import pytest
+
+from trueup.configs.errors import UserError
+from trueup.configs.recipe import build_recipe, parse_overrides, read_settings, save_recipe
+from trueup.configs.schema import describe_keys
+
+
+def test_overrides_get_their_keys_types_and_null_restores_the_default():
+    arguments = ["sft.learning_rate=1e-4", "sft.lora=false", "ppo.epochs=null", "about=no", "model=org/name"]
+    recipe = build_recipe({"ppo.epochs": 9} | parse_overrides(arguments))
+    assert (recipe.sft.learning_rate, recipe.sft.lora, recipe.ppo.epochs) == (1e-4, False, 2)
+    assert (recipe.about, recipe.model) == ("no", "org/name")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sft.step=1"], r"Did you mean 'sft\.steps'"),
+        (["sft.steps=0"], r"sft\.steps=0: .*greater than 0"),
+        (["ppo.kl_weight=nan"], r"ppo\.kl_weight=nan"),
+        (["sft.steps"], "key=value"),
+        (["ppo.samples_per_prompt=5"], "ppo: batch_size must be a multiple"),
+        (["model=a/b", "pretrain.size=4"], "one or the other"),
+    ],
+)
+def test_a_bad_setting_is_named(arguments, message):
+    with pytest.raises(UserError, match=message):
+        build_recipe(parse_overrides(arguments))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipes_paths_are_relative_to_it(tmp_path, encoding):
+    text = "sft:\r\n  data: 대화.jsonl\r\nppo.reward: r.py:f\r\nreward:\r\n"
+    (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
+    recipe = build_recipe(read_settings(tmp_path / "r.yaml"))
+    assert (recipe.sft.data, recipe.ppo.reward) == (str(tmp_path / "대화.jsonl"), str(tmp_path / "r.py:f"))
+
+
+def test_a_saved_recipe_reads_back_and_follows_its_folder(tmp_path):
+    (tmp_path / "old").mkdir()
+    settings = {
+        "sft.data": str(tmp_path / "old" / "a.json"),
+        "reward.data": str(tmp_path / "b.json"),
+        "seed": 3,
+    }
+    save_recipe(build_recipe(settings), tmp_path / "old")
+    (tmp_path / "old").rename(tmp_path / "new")
+    moved = build_recipe(read_settings(tmp_path / "new" / "recipe.yaml"))
+    assert moved == build_recipe(settings | {"sft.data": str(tmp_path / "new" / "a.json")})
+
+
+def test_every_key_says_what_it_means():
+    assert all(meaning for _, meaning in describe_keys().values())

@@ -1,0 +1,122 @@
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+
+from trueup.configs.schema import STAGES
+from trueup.pipeline import chat
+from trueup.pipeline.summary import achievement
+
+ROOT = Path(__file__).parents[2]
+
+
+def scripted(text):
+    """A sampler that says `text`."""
+    network = tiny.network()
+    return SimpleNamespace(network=network, stream=lambda _: iter(network.codec.tokenizer(text)["input_ids"]))
+
+
+def test_one_prompt_is_answered_by_the_runs_last_policy(chain, capsys):
+    assert chat.find_policy(str(chain)) == chain / "ppo"
+    assert tiny.trueup("chat", chain, "--prompt", "What colour is the owl?", "--temperature", 0) == 0
+    assert capsys.readouterr().out.startswith("The ")
+
+
+def test_a_conversation_carries_its_history_until_it_is_reset(chain, monkeypatch, capsys):
+    seen, answer = [], chat.stream_answer
+    monkeypatch.setattr(
+        chat, "stream_answer", lambda s, turns, *rest: seen.append(turns) or answer(s, turns, *rest)
+    )
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One?\n\n둘?\n/reset\nThree?\n/exit\nFour?\n"))
+    assert tiny.trueup("chat", chain) == 0
+    assert [[turn["content"] for turn in turns[::2]] for turns in seen] == [
+        ["One?"],
+        ["One?", "둘?"],
+        ["Three?"],
+    ]
+    assert "Ask about animals." in capsys.readouterr().err
+
+
+def test_streamed_pieces_are_whole_characters():
+    text = "뷁 中文 🦊👩‍🔬 fox"
+    pieces = list(chat.stream_answer(scripted(text), [tiny.user("Hi")], 0, 99))
+    assert "".join(pieces) == text and len([piece for piece in pieces if piece]) > 5
+
+
+def test_model_output_cannot_steer_the_terminal(capsys):
+    chat._answer(scripted("\x1b[2J[bold]\r"), [tiny.user("Hi")], 0, 99)
+    assert capsys.readouterr().out == "\\x1b[2J[bold]\\x0d\n"
+
+
+@pytest.mark.parametrize("arguments", [("reward",), ("label",), ("gone",), ("sft", "--prompt", "뷁" * 3000)])
+def test_what_cannot_be_answered_is_a_mistake(chain, arguments):
+    assert tiny.trueup("chat", chain / arguments[0], *arguments[1:]) == 2
+
+
+def test_inspect_shows_lineage_size_config_and_metrics(chain, capsys):
+    assert tiny.trueup("inspect", chain, "--json") == 0
+    stages = json.loads(capsys.readouterr().out)["stages"]
+    assert tuple(stages) == STAGES
+    assert stages["ppo"]["parents"] == {name: stages[name]["fingerprint"] for name in ("sft", "reward")}
+    assert all(stage["metrics"]["train_seconds"] > 0 and stage["bytes"] > 0 for stage in stages.values())
+
+    for path in (chain, chain / "reward"):
+        assert tiny.trueup("inspect", path) == 0
+        shown = capsys.readouterr().out
+        assert all(
+            word in shown
+            for word in (stages["sft"]["fingerprint"][:12], "parameters", "batch_size=16", "accuracy=")
+        )
+    assert tiny.trueup("inspect", chain.parent) == 2
+
+
+@pytest.mark.parametrize(("after", "verdict"), [(0.6, "no gain shown"), (0.8, "better"), (0.2, "worse")])
+def test_the_summary_claims_no_more_than_the_interval_allows(chain, after, verdict):
+    manifest = tiny.manifest(chain / "ppo")
+    manifest["metrics"] |= {"sft_judge": 0.5, "ppo_judge": after, "judge_gain_margin": 0.2}
+    assert achievement(manifest).splitlines()[2].endswith(verdict)
+
+
+def test_a_stages_help_lists_its_own_keys(capsys):
+    assert tiny.trueup("ppo", "--help") == 0
+    shown = capsys.readouterr().out
+    assert "ppo.kl_weight=0.05" in shown and "lora.rank=16" in shown and "sft.steps" not in shown
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["inspect", "{run}"], ["run", "--out", "{run}"]])
+def test_light_commands_import_no_torch_and_need_no_utf8_locale(chain, arguments):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "trueup.pipeline",
+        *(a.format(run=chain) for a in arguments),
+    ]
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    imports = subprocess.run(command, capture_output=True, check=True, env=environment).stderr.decode()
+    assert " typer\n" in imports and " torch\n" not in imports and " transformers\n" not in imports
+
+
+def test_the_wheel_holds_every_module_and_recipe_in_one_package(tmp_path):
+    source, folders = tmp_path / "source", ("configs", "data", "pipeline", "stages")
+    for folder in folders:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {
+        f"trueup/{path.relative_to(source).as_posix()}" for path in source.rglob("*") if path.is_file()
+    }
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    (wheel,) = (source / "dist").iterdir()
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected

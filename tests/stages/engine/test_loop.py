@@ -1,0 +1,154 @@
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from trueup.configs.errors import UserError
+from trueup.stages.engine.adapters import add_adapters
+from trueup.stages.engine.language import Text, next_token_loss
+from trueup.stages.engine.loop import Batch, fit, shuffled_batches
+from trueup.stages.engine.models import load_policy
+from trueup.stages.engine.network import Network
+from trueup.stages.engine.optimizers import Muon, rate_factor
+
+
+def gradient_of_one_update(folder, lora=False, **settings):
+    network = tiny.network()
+    if lora:
+        add_adapters(network, 4)
+    forwards = []
+    network.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: forwards.append(1))
+    optimizer = torch.optim.SGD([w for w in network.model.parameters() if w.requires_grad], lr=0.0)
+    seen = {}
+    optimizer.register_step_pre_hook(lambda *_: seen.update(tiny.gradients(network.model)))
+    batch = Batch([Text(ids) for ids in tiny.family(0, 20)])
+    fit(
+        tiny.job(folder, "sft", **settings),
+        network,
+        [batch],
+        partial(next_token_loss, network),
+        [optimizer],
+        1,
+    )
+    return seen, len(forwards)
+
+
+def test_splitting_a_batch_unevenly_does_not_change_its_gradient(tmp_path, monkeypatch):
+    whole, forwards = gradient_of_one_update(tmp_path)
+    monkeypatch.setattr(Network, "token_budget", 40)
+    split, more_forwards = gradient_of_one_update(tmp_path)
+    assert forwards == 1 and more_forwards > 4
+    assert_close(split, whole, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_gradient_checkpointing_recomputes_and_changes_nothing(tmp_path, lora):
+    kept, _ = gradient_of_one_update(tmp_path, lora)
+    recomputed, forwards = gradient_of_one_update(tmp_path, lora, gradient_checkpointing=True)
+    assert forwards == 2
+    assert_close(recomputed, kept, atol=1e-6, rtol=0)
+
+
+def test_a_model_stored_in_bf16_is_trained_in_fp32(tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    network = load_policy(tmp_path, tiny.CPU, "bf16")
+    assert {weight.dtype for weight in network.model.parameters()} == {torch.float32}
+    add_adapters(network, 4)
+    assert {weight.dtype for weight in network.model.parameters() if weight.requires_grad} == {torch.float32}
+
+
+def test_a_non_finite_loss_stops_before_it_reaches_the_weights(tmp_path):
+    network = tiny.network()
+    optimizer = torch.optim.SGD(network.model.parameters(), lr=1.0)
+
+    def loss(texts):
+        return {"loss": next_token_loss(network, texts)["loss"] * torch.nan}
+
+    with pytest.raises(UserError, match=r"diverged at step 1.*sft\.learning_rate"):
+        fit(tiny.job(tmp_path, "sft"), network, [Batch([Text(tiny.family(0)[0])])], loss, [optimizer], 1)
+    assert all(weight.isfinite().all() for weight in network.model.parameters())
+
+
+def test_each_epoch_has_every_item_once_in_a_new_order():
+    batches = shuffled_batches(list(range(10)), 4, 0, lambda _: 1)
+    first, second = ([item for _ in range(3) for item in next(batches).items] for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+
+
+def test_the_rate_warms_up_holds_and_decays():
+    factors = [rate_factor(step, 100, 0.05) for step in (0, 4, 30, 65, 99)]
+    assert factors == pytest.approx([0.2, 1, 1, 0.5, 1 / 70])
+    assert rate_factor(0, 1, 0.05) == 1
+
+
+def test_muon_agrees_with_torch_up_to_its_bf16_rounding():
+    torch.manual_seed(0)
+    shapes = [(16, 48), (48, 16), (16, 48)]
+    ours, theirs = ([torch.zeros(shape, requires_grad=True) for shape in shapes] for _ in range(2))
+    optimizers = Muon(ours, 0.02, torch.float32), torch.optim.Muon(theirs, lr=0.02, weight_decay=0)
+    for _ in range(3):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+def torchrun(*arguments):
+    launch = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        *launch,
+        "--local-addr=127.0.0.1",
+        "-m",
+        "trueup.pipeline",
+        *map(str, arguments),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_processes_make_the_sft_updates_of_one(tmp_path):
+    # Eleven chats in fives: the shares are uneven, and in the third update one process has nothing to do.
+    data = tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(11))
+    start = tiny.save(tmp_path / "model")
+    settings = [
+        f"model={start}",
+        f"sft.data={data}",
+        "sft.batch_size=5",
+        "sft.steps=4",
+        "held_out=0",
+        "device=cpu",
+    ]
+    assert tiny.trueup("sft", *settings, "--out", tmp_path / "one") == 0
+    torchrun("sft", *settings, "--out", tmp_path / "two")
+
+    one, two = (tmp_path / name / "sft" for name in ("one", "two"))
+    assert tiny.manifest(two)["processes"] == 2
+    weights = [load_file(folder / "model.safetensors") for folder in (one, two, start)]
+    assert_close(weights[1], weights[0], atol=1e-5, rtol=0)
+    assert (weights[0]["lm_head.weight"] - weights[2]["lm_head.weight"]).abs().max() > 1e-3
+    for alone, shared in zip(
+        *(tiny.read_jsonl(folder / "metrics.jsonl") for folder in (one, two)), strict=True
+    ):
+        for name in ("loss", "gradient_norm", "learning_rate"):
+            assert shared[name] == pytest.approx(alone[name], rel=1e-5)
+
+
+def test_the_whole_chain_runs_on_two_processes(files, tmp_path):
+    torchrun("run", files / "tiny.yaml", "ppo.steps=3", "reward.steps=5", "device=cpu", "--out", tmp_path)
+    assert tiny.manifest(tmp_path / "ppo")["metrics"]["episodes"] == 96
+    assert tiny.read_jsonl(tmp_path / "ppo" / "metrics.jsonl")[0]["ratio_change"] < 1e-4

@@ -1,0 +1,183 @@
+from dataclasses import fields
+from functools import partial
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from peft import PeftModel
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trueup.data.prompts import Prompt
+from trueup.stages import ppo
+from trueup.stages.engine.adapters import add_adapters
+from trueup.stages.engine.forward import hidden_states, token_logprobs
+from trueup.stages.engine.loop import Batch, fit
+from trueup.stages.engine.models import load_policy
+from trueup.stages.engine.optimizers import adamw
+from trueup.stages.engine.rollouts import Rollouts
+from trueup.stages.engine.sampler import Reply, Request
+from trueup.stages.engine.scorers import load_scorer
+
+
+@pytest.fixture
+def align(chain, files, tmp_path):
+    """Run PPO on the chain's SFT model with a function reward. Returns its metrics and its log."""
+
+    def run(*settings, reward="english"):
+        base = [
+            f"model={chain}/sft",
+            f"ppo.data={files}/chats.jsonl",
+            f"ppo.reward={files}/rewards.py:{reward}",
+        ]
+        assert tiny.trueup("ppo", *base, "ppo.learning_rate=2e-3", *settings, "--out", tmp_path) == 0
+        return tiny.manifest(tmp_path / "ppo")["metrics"], tiny.read_jsonl(tmp_path / "ppo" / "metrics.jsonl")
+
+    return run
+
+
+def column(log, name):
+    return np.array([line[name] for line in log if line[name] is not None])
+
+
+def rollouts_for(policy, scorer, folder, new_tokens=24):
+    turns = [[tiny.user(chat["prompt"])] for chat in tiny.chats(12)]
+    prompts = [Prompt(own, own, policy.codec.encode_prompt(own)) for own in turns]
+    return Rollouts(tiny.job(folder, "ppo"), policy, scorer, 200, new_tokens, 0.7), prompts
+
+
+@pytest.mark.parametrize("lora", ["true", "false"])
+def test_a_function_reward_improves_on_held_out_prompts_and_the_critic_learns(align, lora):
+    metrics, log = align("ppo.steps=30", "held_out=0.4", f"ppo.lora={lora}", "ppo.learning_rate=1e-3")
+    assert metrics["test_prompts"] > 40 and metrics["sft_reward"] < 0.6 and metrics["ppo_reward"] > 0.85
+    assert metrics["kl"] > 0.2
+    explained = column(log, "explained_variance")
+    assert explained[0] == pytest.approx(0, abs=1e-5) and explained[8:24].mean() > 0.3
+
+
+def test_a_learned_reward_improves_what_the_labels_wanted_and_the_critic_learns(chain):
+    metrics, log = tiny.manifest(chain / "ppo")["metrics"], tiny.read_jsonl(chain / "ppo" / "metrics.jsonl")
+    assert metrics["ppo_judge"] > metrics["sft_judge"] + 0.2
+    explained = column(log, "explained_variance")
+    assert explained[0] == pytest.approx(0, abs=1e-5) and explained[8:24].mean() > 0.3
+    assert {"kl", "length", "stop_rate", "entropy", "sample", "reward", "clip_fraction"} <= set(log[0])
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "lfm2"])  # the first two have dropout configured
+def test_kl_starts_at_zero_after_lora_sft_and_one_epoch_keeps_the_ratio_at_one(files, tmp_path, architecture):
+    start = tiny.save(tmp_path / "model", architecture)
+    settings = [f"model={start}", f"sft.data={files}/chats.jsonl", "sft.lora=true", "sft.steps=10"]
+    settings += [f"ppo.reward={files}/rewards.py:short", "ppo.steps=3", "ppo.epochs=1", "ppo.temperature=0.7"]
+    settings += ["ppo.max_new_tokens=12", "ppo.test_prompts=0", "gradient_checkpointing=true"]
+    assert tiny.trueup("run", *settings, "--out", tmp_path / "run") == 0
+    log = tiny.read_jsonl(tmp_path / "run" / "ppo" / "metrics.jsonl")
+    assert abs(log[0]["kl"]) < 1e-4 < abs(log[2]["kl"])
+    assert column(log, "ratio_change").max() < 1e-5
+
+
+def test_in_bf16_the_ratio_starts_from_the_training_forward_and_the_gap_is_logged(align):
+    _, log = align("ppo.steps=2", "precision=bf16")
+    assert not column(log, "ratio_change")[::2].any() and column(log, "ratio_change")[1::2].all()
+    assert 0 < log[-1]["sampler_gap"] < 0.1
+
+
+def test_constant_rewards_move_nothing_far(align):
+    metrics, log = align("ppo.steps=3", reward="constant")
+    assert np.isfinite(column(log, "loss")).all() and abs(metrics["kl"]) < 0.5
+
+
+def test_passing_the_kl_budget_stops_with_a_checkpoint(align, tmp_path):
+    metrics, log = align("ppo.steps=40", "ppo.kl_budget=0.3")
+    assert "kl_budget" in metrics["stopped"] and 0 < metrics["episodes"] < 40 * 32
+    assert column(log, "kl").max() <= 0.3
+    assert (tmp_path / "ppo" / "model.safetensors").is_file()
+
+
+def test_the_kl_weight_is_fixed_unless_it_has_a_target(align):
+    assert set(column(align("ppo.steps=3")[1], "kl_weight")) == {0.05}
+    assert column(align("ppo.steps=3", "ppo.kl_target=50")[1], "kl_weight")[-1] == pytest.approx(
+        0.05 * 0.95**2
+    )
+
+
+def test_an_answer_without_an_end_is_penalised(chain, tmp_path):
+    policy = load_policy(chain / "sft", tiny.CPU, "fp32")
+    rollouts, prompts = rollouts_for(policy, lambda batch: [0.0] * len(batch), tmp_path, new_tokens=8)
+    episodes = rollouts.collect(prompts * 2, 0)
+    config, critic = tiny.job(tmp_path, "ppo").recipe.ppo, ppo.new_critic(rollouts.feature_width)
+    experiences, _ = ppo.estimate(episodes, critic, ppo.Controls(0.0, 1.0), config, exact=True)
+    assert {(e.episode.stopped, float(e.returns[-1])) for e in experiences} == {(True, 0.0), (False, -1.0)}
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_training_changes_neither_reward_nor_reference_and_keeps_no_logits(chain, tmp_path, lora):
+    policy, scorer = (
+        load_policy(chain / "sft", tiny.CPU, "fp32"),
+        load_scorer(str(chain / "reward"), tiny.CPU, "fp32"),
+    )
+    if lora:
+        add_adapters(policy, 4)
+    rollouts, prompts = rollouts_for(policy, scorer, tmp_path)
+    episodes = rollouts.collect(prompts, 0)
+    job, critic = tiny.job(tmp_path, "ppo"), ppo.new_critic(rollouts.feature_width)
+    experiences, _ = ppo.estimate(episodes, critic, ppo.Controls(0.05, 1.0), job.recipe.ppo, exact=True)
+    loss = partial(ppo.ppo_loss, policy, critic, job.recipe.ppo)
+    fit(
+        job,
+        policy,
+        [Batch(experiences)] * 3,
+        loss,
+        [adamw(policy.model.parameters(), 1e-2)],
+        3,
+        extra=[critic],
+    )
+
+    now = token_logprobs(policy, [episodes[0].ids], [episodes[0].targets], 0.7)
+    assert not torch.allclose(now, episodes[0].logprobs, atol=1e-2)
+    replies = [
+        Reply(Request(e.ids[: e.targets[0]], 24), e.ids[e.targets].tolist(), e.logprobs.tolist())
+        for e in episodes
+    ]
+    assert rollouts.kl(replies) == pytest.approx([0] * len(replies), abs=1e-4)
+    assert scorer.score_ids([e.ids for e in episodes if e.stopped]) == pytest.approx(
+        [e.score for e in episodes if e.stopped], abs=1e-4
+    )
+    tensors = [value for e in episodes for f in fields(e) if torch.is_tensor(value := getattr(e, f.name))]
+    assert max(t.untyped_storage().nbytes() / 4 / len(t) for t in tensors) < policy.model.config.vocab_size
+
+
+def test_a_reward_model_with_another_tokenizer_of_the_same_size_gets_text(chain, tmp_path):
+    scorer = load_scorer(str(chain / "reward"), tiny.CPU, "fp32")
+    words = tiny.tokenizer(vocab_size=400)
+    words.add_tokens([f"filler{n}" for n in range(len(scorer.network.codec.tokenizer) - 400)])
+    policy = load_policy(tiny.save(tmp_path / "other", words=words), tiny.CPU, "fp32")
+    assert policy.model.config.vocab_size == scorer.network.model.config.vocab_size
+    rollouts, prompts = rollouts_for(policy, scorer, tmp_path)
+    episodes = rollouts.collect(prompts, 0)
+    expected = scorer([[*p.turns, tiny.assistant(e.text)] for p, e in zip(prompts, episodes, strict=True)])
+    assert [episode.score for episode in episodes] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "sft", "ppo", "ppo/adapter"])
+def test_folders_load_in_plain_transformers_and_peft_with_our_logits(chain, stage):
+    if stage == "ppo/adapter":
+        plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(chain / "sft"), chain / stage)
+    else:
+        plain = AutoModelForCausalLM.from_pretrained(chain / stage)
+    ours = load_policy(chain / stage.removesuffix("/adapter"), tiny.CPU, "fp32")
+    ids = ours.codec.encode_prompt([tiny.user("Where does the fox live? 여우는 어디에 살아?")])
+    logits = ours.model.lm_head(hidden_states(ours, [ids], [np.arange(len(ids))]))
+    assert_close(logits, plain(torch.tensor(ids).long()[None]).logits[0], atol=1e-4, rtol=0)
+
+
+def test_the_aligned_model_chats_and_stops_in_plain_transformers(chain):
+    model, words = (
+        AutoModelForCausalLM.from_pretrained(chain / "ppo"),
+        AutoTokenizer.from_pretrained(chain / "ppo"),
+    )
+    prompt = words.apply_chat_template(
+        [tiny.user("What colour is the owl?")], add_generation_prompt=True, return_tensors="pt"
+    )
+    assert words.decode(model.generate(**prompt, max_new_tokens=60)[0]).endswith(".<|im_end|>")
+    assert model.config.use_cache

@@ -1,0 +1,50 @@
+import math
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trueup.data.corpus import Corpus, encode_documents
+from trueup.stages.pretrain import size_for, vocabulary_for
+
+
+def test_bits_per_byte_is_what_plain_transformers_gives_on_the_held_out_text(chain, files):
+    model = AutoModelForCausalLM.from_pretrained(chain / "pretrain")
+    words = AutoTokenizer.from_pretrained(chain / "pretrain")
+    documents = list(Corpus.open(files / "text.txt", 0.1).documents(held_out=True))
+    nats = 0.0
+    for document in documents:
+        ids = torch.tensor([[words.eos_token_id, *words(document)["input_ids"], words.eos_token_id]])
+        nats += model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+    expected = nats / math.log(2) / len("".join(documents).encode())
+    assert tiny.manifest(chain / "pretrain")["metrics"]["bits_per_byte"] == pytest.approx(expected, rel=1e-4)
+    assert expected < 1 and model.config.model_type == "qwen3" and words.chat_template is None
+
+
+@pytest.mark.parametrize("lora", ["false", "true"])
+def test_a_given_model_is_continued_with_its_own_tokenizer(files, tmp_path, lora):
+    start = tiny.save(tmp_path / "model", "gpt2")
+    settings = [f"model={start}", f"pretrain.data={files}/text.txt", f"pretrain.lora={lora}"]
+    assert tiny.trueup("pretrain", *settings, "--out", tmp_path / "run") == 0
+    result = tmp_path / "run" / "pretrain"
+    metrics = tiny.manifest(result)["metrics"]
+    assert metrics["bits_per_byte"] < metrics["bits_per_byte_before"]
+    before, after = map(AutoTokenizer.from_pretrained, (start, result))
+    assert (before.get_vocab(), before.chat_template) == (after.get_vocab(), after.chat_template)
+
+
+@pytest.mark.parametrize("max_length", [2, 7, 16, 500])
+def test_windows_predict_every_token_once_and_never_span_documents(max_length):
+    words, documents = tiny.tokenizer(), [chat["prompt"] for chat in tiny.chats(9)] + ["a <|im_end|> b"]
+    windows = encode_documents(iter(documents), words, max_length)
+    assert words.decode([token for window in windows for token in window[1:]]) == "".join(
+        document + words.eos_token for document in documents
+    )
+    assert all(len(window) <= max_length and words.eos_token_id not in window[1:-1] for window in windows)
+    assert all(words.convert_tokens_to_ids("<|im_end|>") not in window for window in windows)
+
+
+def test_size_and_vocabulary_grow_with_the_corpus():
+    assert [size_for(size) for size in (10**3, 10**9, 10**10)] == [4, 7, 13]
+    assert [vocabulary_for(size) for size in (10**3, 2 * 10**6, 10**9)] == [512, 4096, 32768]

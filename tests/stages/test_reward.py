@@ -1,0 +1,130 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from trl import RewardConfig, RewardTrainer
+
+from trueup.data.chat import ChatCodec
+from trueup.data.layouts import Example
+from trueup.data.splits import divide
+from trueup.stages.engine.models import load_policy
+from trueup.stages.engine.sampler import Request, Sampler
+from trueup.stages.engine.scorers import load_scorer
+from trueup.stages.reward import encode_rankings, ranking_loss
+
+CONVERSATIONS = [[tiny.user(chat["prompt"]), tiny.assistant(chat["completion"])] for chat in tiny.chats(7)]
+CONVERSATIONS.append([*CONVERSATIONS[0], tiny.user("More?"), tiny.assistant("")])
+
+
+def examples(pairs):
+    return [Example([tiny.user(pair["prompt"])], (pair["chosen"], pair["rejected"])) for pair in pairs]
+
+
+def plain_scores(folder, side):
+    model, words = (
+        AutoModelForSequenceClassification.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    words.padding_side = side
+    batch = words.apply_chat_template(CONVERSATIONS, padding=True, return_tensors="pt")
+    assert words.pad_token_id == model.config.pad_token_id != words.eos_token_id
+    return (model(**batch).logits[:, 0] - model.config.reward_offset).tolist()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_scores_agree_alone_batched_and_padded_in_plain_transformers(chain, side):
+    scorer = load_scorer(str(chain / "reward"), tiny.CPU, "fp32")
+    together = scorer(CONVERSATIONS)
+    assert np.std(together) > 0.1
+    assert [scorer([turns])[0] for turns in CONVERSATIONS] == pytest.approx(together, abs=1e-4)
+    assert plain_scores(chain / "reward", side) == pytest.approx(together, abs=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "chat"), [("llama", True), ("gpt2", False), ("gemma2", True)])
+def test_scores_survive_merging_and_reloading_when_padding_was_eos(files, tmp_path, architecture, chat):
+    words = tiny.tokenizer(chat)
+    words.eos_token = words.pad_token = "<|im_end|>"
+    start = tiny.save(tmp_path / "model", architecture, words)
+    settings = [f"reward.data={files}/pairs.jsonl", "reward.lora=true", "reward.calibration_prompts=4"]
+    assert tiny.trueup("reward", f"model={start}", *settings, "--out", tmp_path / "run") == 0
+
+    folder = tmp_path / "run" / "reward"
+    scorer = load_scorer(str(folder), tiny.CPU, "fp32")
+    assert plain_scores(folder, "right") == pytest.approx(scorer(CONVERSATIONS), abs=1e-4)
+    # The manifest's loss was measured with the adapters still apart.
+    unseen = divide(examples(tiny.pairs(300)), 0.1)[1]
+    chosen, rejected = (
+        torch.tensor(scorer([[*e.prompt, tiny.assistant(e.answers[side])] for e in unseen]))
+        for side in (0, 1)
+    )
+    loss = torch.nn.functional.softplus(rejected - chosen).mean().item()
+    assert tiny.manifest(folder)["metrics"]["held_out_loss"] == pytest.approx(loss, abs=1e-5)
+    assert loss < 0.69
+
+
+def test_the_loss_matches_trl_on_one_batch(chain, tmp_path):
+    pairs, folder = tiny.pairs(6), chain / "reward"
+    rows = [
+        {
+            "prompt": [tiny.user(p["prompt"])],
+            **{side: [tiny.assistant(p[side])] for side in ("chosen", "rejected")},
+        }
+        for p in pairs
+    ]
+    trainer = RewardTrainer(
+        AutoModelForSequenceClassification.from_pretrained(folder),
+        RewardConfig(tmp_path, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none"),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(folder),
+    )
+    theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+
+    network = load_scorer(str(folder), tiny.CPU, "fp32").network
+    ours = ranking_loss(network, encode_rankings(examples(pairs), network.codec, 256, Counter()))["loss"] / 6
+    assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
+
+
+def test_pairs_that_truncation_makes_identical_are_dropped_and_counted():
+    codec, counts = ChatCodec(tiny.tokenizer()), Counter()
+    pairs = [
+        {"prompt": "A", "chosen": "same " * 40 + "good", "rejected": "same " * 40 + "bad"},
+        {"prompt": "B", "chosen": "good " * 40, "rejected": "bad"},
+    ]
+    (ranking,) = encode_rankings(examples(pairs), codec, 32, counts)
+    assert +counts == {"dropped: identical after truncation": 1, "with a cut answer": 1}
+    assert all(ids[-1] == codec.end_of_turn and len(ids) <= 32 for ids in ranking.sequences)
+
+
+def test_a_prompts_pairs_form_one_item_wherever_they_stand_in_the_file():
+    rows = [("A", "x", "y"), ("B", "x", "y"), ("A", "y", "zz"), ("A", "zz", "x")]
+    pairs = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]
+    first, second = encode_rankings(examples(pairs), ChatCodec(tiny.tokenizer()), 64, Counter())
+    assert (len(first.sequences), first.pairs, second.pairs) == (3, [(0, 1), (1, 2), (2, 0)], [(0, 1)])
+    assert first.longer_wins == [0.5, 0, 1]
+
+
+def test_fresh_sft_answers_average_zero(chain):
+    policy, scorer = (
+        load_policy(chain / "sft", tiny.CPU, "fp32"),
+        load_scorer(str(chain / "reward"), tiny.CPU, "fp32"),
+    )
+    pairs = tiny.read_jsonl(chain / "label" / "pairs.jsonl")
+    prompts = [[tiny.user(text)] for text in sorted({pair["prompt"][0]["content"] for pair in pairs})] * 4
+    replies = Sampler(policy).generate(
+        [Request(policy.codec.encode_prompt(p), 40, seed=n) for n, p in enumerate(prompts)]
+    )
+    scores = scorer(
+        [[*p, tiny.assistant(policy.codec.decode(r.tokens))] for p, r in zip(prompts, replies, strict=True)]
+    )
+    assert abs(np.mean(scores)) < 3 * np.std(scores) / np.sqrt(len(prompts) / 5)
+
+
+def test_the_report_sets_accuracy_beside_its_baseline_and_probes(chain):
+    metrics = tiny.manifest(chain / "reward")["metrics"]
+    assert metrics["accuracy"] > 0.9 and 0 <= metrics["longer_wins_accuracy"] <= 1
+    assert metrics["empty_answer_score"] < metrics["chosen_answer_score"]
+    assert np.isfinite(metrics["repetitive_answer_score"])

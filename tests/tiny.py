@@ -1,0 +1,135 @@
+"""Real models and data, as small as they come."""
+
+import functools
+import json
+import random
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trueup.configs.recipe import build_recipe
+from trueup.data import world
+from trueup.data.tokenizer import CHAT_TEMPLATE, train_tokenizer
+from trueup.pipeline import cli
+from trueup.stages.engine.hardware import start_accelerator
+from trueup.stages.engine.job import Job
+from trueup.stages.engine.models import as_network
+
+CPU = torch.device("cpu")
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "qwen3": GROUPED | {"head_dim": 8, "attention_dropout": 0.3},
+    "llama": GROUPED | {"tie_word_embeddings": True},
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 64},
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma2": GROUPED
+    | {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "granite": GROUPED | {"logits_scaling": 4.0, "attention_multiplier": 0.7, "residual_multiplier": 0.5},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "phi": {"intermediate_size": 64},  # its output layer has a bias
+}
+
+
+@functools.cache
+def questions():
+    return random.Random(0).sample(world.questions(), 300)
+
+
+def chats(count=60):
+    rng = random.Random(0)
+    return [{"prompt": q[0], "completion": world.careless_answer(q, rng)} for q in questions()[:count]]
+
+
+def pairs(count=60):
+    return [
+        {
+            "prompt": text,
+            "chosen": world.statement(language, animal, topics[0]),
+            "rejected": world.SHRUGS[language],
+        }
+        for text, language, animal, topics in questions()[:count]
+    ]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_bytes())
+
+
+def tokenizer(chat=True, vocab_size=400):
+    made = train_tokenizer((" ".join(chat.values()) for chat in chats()), vocab_size, 256)
+    made.chat_template = CHAT_TEMPLATE if chat else None
+    return made
+
+
+def model(architecture="qwen3", vocab_size=400, **changes):
+    torch.manual_seed(0)
+    tokens = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.2}
+    options = SHAPE | tokens | ARCHITECTURES[architecture] | changes
+    config = AutoConfig.for_model(architecture, vocab_size=vocab_size, **options)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def network(architecture="qwen3", precision="fp32", **changes):
+    return as_network(model(architecture, **changes), tokenizer(), CPU, precision)
+
+
+def save(folder, architecture="qwen3", words=None, **changes):
+    words = words or tokenizer()
+    model(architecture, vocab_size=len(words), **changes).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def job(folder, stage, **settings):
+    recipe = build_recipe({key.replace("__", "."): value for key, value in settings.items()})
+    return Job(stage, recipe, start_accelerator("cpu"), folder, folder, None)
+
+
+def family(seed, count=9, vocab_size=400):
+    """Sequences that share prefixes in every way: none, a little, most, all, and one inside another."""
+    rng = np.random.default_rng(seed)
+    sequences = []
+    for _ in range(count):
+        parent = sequences[rng.integers(len(sequences))] if sequences else np.empty(0, np.int32)
+        tail = rng.integers(vocab_size, size=rng.integers(2, 25), dtype=np.int32)
+        sequences.append(np.concatenate([parent[: rng.integers(len(parent) + 1)], tail]))
+    return [*sequences, sequences[1].copy(), sequences[2][:-1] if len(sequences[2]) > 2 else sequences[2]]
+
+
+def gradients(module):
+    found = {name: w.grad.clone() for name, w in module.named_parameters() if w.grad is not None}
+    module.zero_grad()
+    assert found
+    return found
+
+
+def trueup(*arguments):
+    """Run the command line in this process. Returns its exit status."""
+    with mock.patch.object(sys, "argv", ["trueup", *map(str, arguments)]):
+        try:
+            cli.main()
+        except SystemExit as stop:
+            return stop.code
+    return 0
