@@ -19,24 +19,38 @@ class Section(BaseModel):
 
 
 class Lora(Section):
-    rank: int = Field(16, gt=0, description="Rank of the adapters, which go on every linear layer")
+    rank: int = Field(default=16, gt=0, description="Rank of the adapters, which go on every linear layer")
 
 
 class Training(Section):
-    data: str | None = Field(None, description="The file to learn from")
-    steps: int | None = Field(None, gt=0, description="Updates; when set, it decides instead of epochs")
-    epochs: float | None = Field(None, gt=0, description="Passes over the data; more for a small file")
-    batch_size: int = Field(16, gt=0, description="Sequences per update")
-    max_length: int | None = Field(None, gt=1, description="Tokens per sequence; the context, up to 2,048")
-    learning_rate: float | None = Field(None, gt=0, description="Peak rate; lower for a larger model")
-    lora: bool | None = Field(None, description="Train adapters only; true for a given model of 50M or more")
+    data: str | None = Field(default=None, description="The file to learn from")
+    steps: int | None = Field(
+        default=None, gt=0, description="Updates; when set, it decides instead of epochs"
+    )
+    epochs: float | None = Field(
+        default=None, gt=0, description="Passes over the data; more for a small file"
+    )
+    batch_size: int = Field(default=16, gt=0, description="Sequences per update")
+    max_length: int | None = Field(
+        default=None, gt=1, description="Tokens per sequence; the context, up to 2,048"
+    )
+    learning_rate: float | None = Field(default=None, gt=0, description="Peak rate; lower for a larger model")
+    lora: bool | None = Field(
+        default=None, description="Train adapters only; true for a given model of 50M or more"
+    )
 
 
 class Pretrain(Training):
-    size: int | None = Field(None, gt=0, le=64, description="Layers of a new model; the width follows")
-    vocab_size: int | None = Field(None, ge=300, description="Tokens in a new tokenizer; from the data")
-    max_length: int | None = Field(None, gt=1, description="Tokens per sequence; from the model's width")
-    lora: bool | None = Field(None, description="Train adapters only, when continuing a model; false")
+    size: int | None = Field(
+        default=None, gt=0, le=64, description="Layers of a new model; the width follows"
+    )
+    vocab_size: int | None = Field(
+        default=None, ge=300, description="Tokens in a new tokenizer; from the data"
+    )
+    max_length: int | None = Field(
+        default=None, gt=1, description="Tokens per sequence; from the model's width"
+    )
+    lora: bool | None = Field(default=None, description="Train adapters only, when continuing a model; false")
 
 
 class Sft(Training):
@@ -44,46 +58,70 @@ class Sft(Training):
 
 
 class Label(Section):
-    scorer: str | None = Field(None, description="Who ranks: a folder, a hub name or file.py:function")
-    data: str | None = Field(None, description="The prompts; those of sft.data")
-    prompts: int = Field(2000, gt=0, description="The most prompts to label")
-    samples_per_prompt: int = Field(4, gt=1, description="Answers sampled for each prompt")
-    max_length: int | None = Field(None, gt=1, description="Tokens of prompt and answer together")
-    max_new_tokens: int | None = Field(None, gt=0, description="Tokens per answer; from the data")
-    temperature: float = Field(1.0, gt=0, description="Sampling temperature")
-    flip: float = Field(0.0, ge=0, lt=0.5, description="Share of pairs reversed, to simulate label noise")
+    scorer: str | None = Field(
+        default=None, description="Who ranks: a folder, a hub name or file.py:function"
+    )
+    data: str | None = Field(default=None, description="The prompts; those of sft.data")
+    prompts: int = Field(default=2000, gt=0, description="The most prompts to label")
+    samples_per_prompt: int = Field(default=4, gt=1, description="Answers sampled for each prompt")
+    max_length: int | None = Field(default=None, gt=1, description="Tokens of prompt and answer together")
+    max_new_tokens: int | None = Field(default=None, gt=0, description="Tokens per answer; from the data")
+    temperature: float = Field(default=1.0, gt=0, description="Sampling temperature")
+    flip: float = Field(
+        default=0.0, ge=0, lt=0.5, description="Share of pairs reversed, to simulate label noise"
+    )
 
 
 class Reward(Training):
-    data: str | None = Field(None, description="Preference pairs; the run's labels")
-    epochs: float | None = Field(None, gt=0, description="Passes over the data; one")
-    batch_size: int = Field(16, gt=0, description="Pairs per update; a prompt's pairs stay together")
-    calibration_prompts: int = Field(64, ge=0, description="SFT answers sampled to set the zero point")
+    data: str | None = Field(default=None, description="Preference pairs; the run's labels")
+    epochs: float | None = Field(default=None, gt=0, description="Passes over the data; one")
+    batch_size: int = Field(default=16, gt=0, description="Pairs per update; a prompt's pairs stay together")
+    calibration_prompts: int = Field(
+        default=64, ge=0, description="SFT answers sampled to set the zero point"
+    )
 
 
 class Ppo(Section):
-    data: str | None = Field(None, description="The prompts; those of the reward data, else of sft.data")
-    reward: str | None = Field(None, description="The scorer to optimise; the run's reward model")
-    judge: str | None = Field(None, description="A scorer for the final comparison only; label.scorer")
-    episodes: int = Field(1024, gt=0, description="Answers to sample and learn from, in all")
-    steps: int | None = Field(None, gt=0, description="Batches of episodes; when set, it decides instead")
-    batch_size: int = Field(32, gt=0, description="Episodes per update")
-    epochs: int = Field(2, gt=0, description="Passes over one batch of episodes")
-    samples_per_prompt: int = Field(1, gt=0, description="Episodes that share one prompt")
-    max_length: int | None = Field(None, gt=1, description="Tokens of prompt and answer together")
-    max_new_tokens: int | None = Field(None, gt=0, description="Tokens per answer; from the data")
-    temperature: float = Field(1.0, gt=0, description="Sampling temperature, also in the comparison")
-    learning_rate: float | None = Field(None, gt=0, description="Peak rate; lower for a larger model")
-    lora: bool = Field(True, description="Train adapters only")
-    kl_weight: float = Field(0.05, ge=0, description="Cost of a nat of KL, in standard deviations of reward")
-    kl_target: float | None = Field(None, gt=0, description="Nats per answer to adapt kl_weight to; fixed")
-    kl_budget: float | None = Field(None, gt=0, description="Nats per answer at which to stop; no limit")
-    unfinished_penalty: float | None = Field(
-        None, ge=0, description="Cost of a cut-off answer, in the same unit; 1, or 0 without a chat template"
+    data: str | None = Field(
+        default=None, description="The prompts; those of the reward data, else of sft.data"
     )
-    clip: float = Field(0.2, gt=0, description="Clip range of the policy and value losses")
-    gae_lambda: float = Field(0.95, ge=0, le=1, description="Lambda of generalised advantage estimation")
-    test_prompts: int = Field(128, ge=0, description="The most held-out prompts in the final comparison")
+    reward: str | None = Field(default=None, description="The scorer to optimise; the run's reward model")
+    judge: str | None = Field(
+        default=None, description="A scorer for the final comparison only; label.scorer"
+    )
+    episodes: int = Field(default=1024, gt=0, description="Answers to sample and learn from, in all")
+    steps: int | None = Field(
+        default=None, gt=0, description="Batches of episodes; when set, it decides instead"
+    )
+    batch_size: int = Field(default=32, gt=0, description="Episodes per update")
+    epochs: int = Field(default=2, gt=0, description="Passes over one batch of episodes")
+    samples_per_prompt: int = Field(default=1, gt=0, description="Episodes that share one prompt")
+    max_length: int | None = Field(default=None, gt=1, description="Tokens of prompt and answer together")
+    max_new_tokens: int | None = Field(default=None, gt=0, description="Tokens per answer; from the data")
+    temperature: float = Field(default=1.0, gt=0, description="Sampling temperature, also in the comparison")
+    learning_rate: float | None = Field(default=None, gt=0, description="Peak rate; lower for a larger model")
+    lora: bool = Field(default=True, description="Train adapters only")
+    kl_weight: float = Field(
+        default=0.05, ge=0, description="Cost of a nat of KL, in standard deviations of reward"
+    )
+    kl_target: float | None = Field(
+        default=None, gt=0, description="Nats per answer to adapt kl_weight to; fixed"
+    )
+    kl_budget: float | None = Field(
+        default=None, gt=0, description="Nats per answer at which to stop; no limit"
+    )
+    unfinished_penalty: float | None = Field(
+        default=None,
+        ge=0,
+        description="Cost of a cut-off answer, in the same unit; 1, or 0 without a chat template",
+    )
+    clip: float = Field(default=0.2, gt=0, description="Clip range of the policy and value losses")
+    gae_lambda: float = Field(
+        default=0.95, ge=0, le=1, description="Lambda of generalised advantage estimation"
+    )
+    test_prompts: int = Field(
+        default=128, ge=0, description="The most held-out prompts in the final comparison"
+    )
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:
@@ -93,13 +131,15 @@ class Ppo(Section):
 
 
 class Recipe(Section):
-    model: str | None = Field(None, description="Hub name or folder to start from; from scratch")
-    about: str | None = Field(None, description="What to tell someone who chats with the result")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seed of initialisation, data order and sampling")
-    held_out: float = Field(0.1, ge=0, lt=1, description="Share of prompts that no stage trains on")
-    device: Device = Field("auto", description="auto, cpu, cuda or mps")
-    precision: Precision = Field("auto", description="auto, fp32 or bf16")
-    gradient_checkpointing: bool = Field(False, description="Recompute activations to save memory")
+    model: str | None = Field(default=None, description="Hub name or folder to start from; from scratch")
+    about: str | None = Field(default=None, description="What to tell someone who chats with the result")
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Seed of initialisation, data order and sampling"
+    )
+    held_out: float = Field(default=0.1, ge=0, lt=1, description="Share of prompts that no stage trains on")
+    device: Device = Field(default="auto", description="auto, cpu, cuda or mps")
+    precision: Precision = Field(default="auto", description="auto, fp32 or bf16")
+    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory")
     lora: Lora = Field(default_factory=Lora)
     pretrain: Pretrain = Field(default_factory=Pretrain)
     sft: Sft = Field(default_factory=Sft)

@@ -80,6 +80,7 @@ def _conversations(fields: dict[str, Any], where: str, kind: Kind) -> list[Conve
     if fields.get("system") and not (prompt and prompt[0]["role"] == "system"):
         prompt = turns("system", "system") + prompt
 
+    names: list[str]
     if kind == "preference" or "chosen" in fields:
         names = ["chosen", "rejected"] if kind == "preference" else ["chosen"]
     else:

@@ -120,7 +120,7 @@ def _with_particle(word: str, forms: str) -> str:
 
 
 def questions() -> list[Question]:
-    found = []
+    found: list[Question] = []
     topic_lists = [*itertools.permutations(VALUES, 1), *itertools.permutations(VALUES, 2)]
     for (animal, names), topics in itertools.product(enumerate(ANIMALS), topic_lists):
         for ways in itertools.product(range(3), repeat=len(topics)):

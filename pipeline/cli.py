@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from trueup.configs.errors import UserError
 
 app = typer.Typer(
-    help="From raw text to an aligned chat model: pretraining, SFT, reward model, PPO. Try 'trueup run'.",
+    help="From raw text to an aligned chat model. Try 'trueup run'.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

@@ -111,7 +111,11 @@ def run(job: Job) -> Result:
     )
 
     replies["ppo"] = answer(config.temperature, "PPO answers")
-    metrics = {"episodes": controls.episodes, "stopped": controls.stopped, "test_prompts": len(test)}
+    metrics: dict[str, Any] = {
+        "episodes": controls.episodes,
+        "stopped": controls.stopped,
+        "test_prompts": len(test),
+    }
     metrics |= {
         "kl": mean(rollouts.kl(replies["ppo"])),
         **compare(job, policy, test, replies, scorers),

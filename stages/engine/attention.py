@@ -66,6 +66,7 @@ def attention(rules: LayerRules, query: Tensor, key: Tensor, value: Tensor, bias
         return F.scaled_dot_product_attention(
             query, key, value, bias, is_causal=bias is None, scale=rules.scale, enable_gqa=True
         )
+    assert bias is not None
     scores = query @ key.mT * (rules.scale or query.shape[-1] ** -0.5)
     return (rules.softcap * torch.tanh(scores / rules.softcap) + bias).softmax(-1).to(value.dtype) @ value
 
