@@ -49,6 +49,19 @@ def read_examples(path: Path, kind: Kind) -> tuple[list[Example], Counter[str]]:
     return examples, dropped
 
 
+def read_conversations(path: Path) -> list[list[Conversation]]:
+    """For each record, its chat or its chosen and rejected ones. None is left out, so positions hold."""
+    records = []
+    for where, record in read_records(path):
+        fields = _fields(record, where, "sft")
+        records.append(_conversations(fields, where, "preference" if "rejected" in fields else "sft"))
+        if any(len(turns) < 2 or turns[-1]["role"] != "assistant" for turns in records[-1]):
+            raise UserError(f"{where}: there is no answer to score. End the chat with the assistant's turn.")
+    if not records:
+        raise UserError(f"{path} has no records. Give each one {_EXPECTED['sft']}.")
+    return records
+
+
 def nothing_usable(path: Path, dropped: Counter[str], advice: str) -> UserError:
     reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
     return UserError(f"{path} has nothing to train on ({reasons or 'no records'}). {advice}")
@@ -73,7 +86,9 @@ def _conversations(fields: dict[str, Any], where: str, kind: Kind) -> list[Conve
         return _turns(fields[name], role, where, name) if name in fields else []
 
     if "instruction" in fields:
-        parts = [checked_text(fields.get(name, ""), where, name) for name in ("instruction", "input")]
+        parts = [
+            checked_text(fields.get(name, ""), where, name) for name in ("instruction", "input", "context")
+        ]
         prompt = [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
     else:
         prompt = turns("messages", "user") or turns("prompt", "user")
@@ -84,7 +99,7 @@ def _conversations(fields: dict[str, Any], where: str, kind: Kind) -> list[Conve
     if kind == "preference" or "chosen" in fields:
         names = ["chosen", "rejected"] if kind == "preference" else ["chosen"]
     else:
-        names = [name for name in ("completion", "output") if name in fields][:1]
+        names = ["completion"] if "completion" in fields else ["output"] if "output" in fields else []
     if not names and kind == "sft" and "messages" not in fields and prompt:
         raise missing("output" if "instruction" in fields else "completion")
     if not names and not prompt:
@@ -123,7 +138,7 @@ def _turns(value: Any, role: str, where: str, field: str) -> Conversation:
 
 def _message(item: Any, where: str, field: str) -> dict[str, str]:
     fields = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    role = str(fields.get("role")).lower()
+    role = str(fields.get("role")).strip().lower()
     if role not in _ROLES:
         raise UserError(f"{where}: '{field}' needs a 'content' and a 'role' among {', '.join(_ROLES)}.")
     return {"role": role, "content": checked_text(fields.get("content"), where, f"{field}.content")}

@@ -42,9 +42,8 @@ def chat(name: str, prompt: str | None, temperature: float, max_new_tokens: int)
         _answer(sampler, [{"role": "user", "content": prompt}], temperature, max_new_tokens)
         return
 
-    if (recipe := folder.resolve().parent / SAVED_NAME).is_file() and (
-        about := read_settings(recipe).get("about")
-    ):
+    recipe = folder.resolve().parent / SAVED_NAME
+    if read_manifest(folder) and recipe.is_file() and (about := read_settings(recipe).get("about")):
         say(str(about).strip())
     chats = sampler.network.codec.is_chat
     hint = (

@@ -30,7 +30,7 @@ Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[RECIPE] [key=value ...]",
-        help="A YAML file or a built-in name (demo), then settings. Without a recipe, the one saved in --out.",
+        help="A YAML file or a built-in name (demo), then settings. By default, the recipe saved in --out.",
         show_default=False,
     ),
 ]
@@ -116,6 +116,18 @@ def inspect(
     from trueup.pipeline.inspection import inspect_path
 
     inspect_path(path, as_json)
+
+
+@app.command()
+def score(
+    scorer: Annotated[str, typer.Argument(help="A run or model folder, a hub name, or file.py:function.")],
+    data: Annotated[Path, typer.Option(metavar="FILE", help="Chats or preference pairs.")],
+    as_json: Json = False,
+) -> None:
+    """Score each answer in a file: a line for each record, with two scores for a pair."""
+    from trueup.pipeline.score import score_file
+
+    score_file(scorer, data, as_json)
 
 
 def main() -> None:

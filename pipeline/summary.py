@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +86,14 @@ def print_summary(run: Path) -> None:
         screen.print()
         screen.print(table)
     if last_policy(run):
-        shown = str(run.relative_to(Path.cwd()) if run.is_relative_to(Path.cwd()) else run)
-        quoted = subprocess.list2cmdline([shown]) if os.name == "nt" else shlex.quote(shown)
-        screen.print(printable(f"\nChat with it: trueup chat {quoted}"), soft_wrap=True)
+        screen.print(printable(f"\nChat with it: {_chat_command(run)}"), soft_wrap=True)
+
+
+def _chat_command(run: Path) -> str:
+    def short(path: Path) -> str:
+        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+    # After `make run` the program is in a virtual environment that was never activated.
+    program = "trueup" if shutil.which("trueup") else short(Path(sysconfig.get_path("scripts")) / "trueup")
+    words = [program, "chat", short(run)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -85,7 +85,7 @@ def run(job: Job) -> Result:
 
     train = prompts_of("train", rounds * config.batch_size // config.samples_per_prompt)
     test = prompts_of("test", config.test_prompts)
-    counts.update({"prompts trained on": len(train), "prompts compared on": len(test)})
+    counts.update({"training prompts": len(train), "test prompts": len(test)})
     if not train:
         raise no_prompts(job.data, "ppo", counts)
     answer = partial(sample_answers, job, policy, test, new_tokens)

@@ -13,6 +13,7 @@ from trueup.configs.errors import UserError
 from trueup.data.corpus import Corpus, encode_documents
 from trueup.data.tokenizer import train_tokenizer
 from trueup.stages.engine import tuning
+from trueup.stages.engine.hardware import pick_dtype
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.language import Text, next_token_loss, total_nats
 from trueup.stages.engine.models import as_network, load_policy
@@ -42,6 +43,8 @@ def run(job: Job) -> Result:
         vocabulary = config.vocab_size or vocabulary_for(corpus.size)
         tokenizer = train_tokenizer(corpus.documents(held_out=False), vocabulary, context)
         network = as_network(new_model(size, tokenizer), tokenizer, device, job.recipe.precision)
+        # Long sequences with logits for every token make bf16 pay at half the usual width.
+        network.dtype = pick_dtype(job.recipe.precision, device, 2 * network.width)
         rate = config.learning_rate or MUON_RATE
         derived = {"size": size, "vocab_size": len(tokenizer), "lora": False, "learning_rate": rate}
         optimizers = scratch_optimizers(network, rate)

@@ -50,9 +50,7 @@ def run(job: Job) -> Result:
     length = tuning.max_length(job, network)
     train = encode_rankings(taught, network.codec, length, counts)
     held_out = encode_rankings(unseen, network.codec, length, counts)[:MOST_HELD_OUT_PROMPTS]
-    counts.update(
-        {"pairs trained on": sum(ranking.terms for ranking in train), "pairs held out": len(unseen)}
-    )
+    counts.update({"training pairs": sum(ranking.terms for ranking in train), "held-out pairs": len(unseen)})
     if not train:
         raise nothing_usable(job.data, counts, "Add pairs, raise reward.max_length or lower held_out.")
 

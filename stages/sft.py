@@ -24,7 +24,7 @@ def run(job: Job) -> Result:
     taught, unseen = divide(examples, job.recipe.held_out)
     train = encode_chats(taught, network.codec, length, counts)
     held_out = encode_chats(unseen[:MOST_HELD_OUT_CHATS], network.codec, length, counts)
-    counts.update({"chats trained on": len(train), "chats held out": len(unseen)})
+    counts.update({"training chats": len(train), "held-out chats": len(unseen)})
     if not train:
         raise nothing_usable(job.data, counts, "Add chats, raise sft.max_length or lower held_out.")
 

@@ -32,7 +32,7 @@ def files(tmp_path_factory):
         "about: Ask about animals.\n"
         "pretrain: {data: text.txt, size: 2, vocab_size: 600, steps: 40}\n"
         "sft: {data: chats.jsonl, steps: 120, learning_rate: 5e-3}\n"
-        "label: {scorer: 'rewards.py:english', prompts: 150}\n"
+        "label: {scorer: 'rewards.py:english'}\n"
         "reward: {epochs: 2, calibration_prompts: 300, learning_rate: 2e-3}\n"
         "ppo: {steps: 16, samples_per_prompt: 2, learning_rate: 2e-3}\n",
         encoding="utf-8",

@@ -23,6 +23,7 @@ SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "qwen3": GROUPED | {"head_dim": 8, "attention_dropout": 0.3},
+    "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "llama": GROUPED | {"tie_word_embeddings": True},
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 64},

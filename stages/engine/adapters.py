@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from trueup.stages.engine.hardware import release_memory
 from trueup.stages.engine.network import Network
 
 LINEAR = (nn.Linear, Conv1D)
@@ -35,6 +36,7 @@ def add_adapters(network: Network, rank: int, new_tokens: Sequence[int] = ()) ->
     # Frozen weights need no fp32 copy while training. `merge_adapters` reads the exact ones again.
     for layer in layers:
         layer.weight.data = layer.weight.data.to(network.dtype)
+    release_memory()
 
 
 def save_adapter(network: Network, folder: Path, base: str) -> None:
@@ -47,6 +49,7 @@ def merge_adapters(network: Network) -> None:
     """Fold the adapters into the fp32 weights for good, so that the model is a stock one again."""
     if network.adapter is None:
         return
+    release_memory()
     if network.dtype != torch.float32:
         exact = type(network.model).from_pretrained(
             network.folder,

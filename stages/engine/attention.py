@@ -37,16 +37,12 @@ def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
     rules = LayerRules(module.layer_idx, *map(options.get, ("scaling", "sliding_window", "softcap")))
-    output = attend(rules, *(states[0].transpose(0, 1) for states in (query, key, value)))
+    with torch.autocast(query.device.type, enabled=False):  # `attend` picks its own types
+        output = attend(rules, *(states[0].transpose(0, 1) for states in (query, key, value)))
     return output.to(value.dtype)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
-
-
-def attention_dtype(values: Tensor) -> torch.dtype:
-    # The CPU kernel is slower in bf16 than in fp32, even where bf16 matrix products are fast.
-    return torch.float32 if values.device.type == "cpu" else values.dtype
 
 
 def attention_bias(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -64,7 +60,13 @@ def attention(rules: LayerRules, query: Tensor, key: Tensor, value: Tensor, bias
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if not rules.softcap:
         return F.scaled_dot_product_attention(
-            query, key, value, bias, is_causal=bias is None, scale=rules.scale, enable_gqa=True
+            query,
+            key,
+            value,
+            bias,
+            is_causal=bias is None,
+            scale=rules.scale,
+            enable_gqa=query.shape[1] != key.shape[1],
         )
     assert bias is not None
     scores = query @ key.mT * (rules.scale or query.shape[-1] ** -0.5)
@@ -114,7 +116,8 @@ class PackedAttention:
         self._output_places = torch.as_tensor(output_places, device=device)
 
     def __call__(self, rules: LayerRules, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        dtype = attention_dtype(value)
+        # The CPU kernel is slower in bf16 than in fp32, even where bf16 matrix products are fast.
+        dtype = torch.float32 if value.device.type == "cpu" else value.dtype
         query_sizes = [bucket.positions.numel() for bucket in self._buckets]
         key_sizes = [len(bucket.positions) * bucket.keys for bucket in self._buckets]
         gathered = zip(
@@ -124,11 +127,10 @@ class PackedAttention:
             strict=True,
         )
         outputs = []
-        with torch.autocast(query.device.type, enabled=False):
-            for number, (bucket, states) in enumerate(zip(self._buckets, gathered, strict=True)):
-                q, k, v = (part.unflatten(0, (len(bucket.positions), -1)).transpose(1, 2) for part in states)
-                output = attention(rules, q, k, v, self._bias(number, rules, dtype))
-                outputs.append(output.transpose(1, 2).flatten(0, 1))
+        for number, (bucket, states) in enumerate(zip(self._buckets, gathered, strict=True)):
+            q, k, v = (part.unflatten(0, (len(bucket.positions), -1)).transpose(1, 2) for part in states)
+            output = attention(rules, q, k, v, self._bias(number, rules, dtype))
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._output_places)
 
     def _bias(self, number: int, rules: LayerRules, dtype: torch.dtype) -> Tensor | None:

@@ -18,7 +18,6 @@ from trueup.stages.engine.attention import (
     PackedAttention,
     attention,
     attention_bias,
-    attention_dtype,
 )
 from trueup.stages.engine.forward import pack_for, padded, run_packed
 from trueup.stages.engine.network import Network
@@ -41,7 +40,7 @@ class SlotCache:
         self._slots, self._capacity = max(self._slots, len(self._lengths)), max(self._capacity, capacity)
         hidden = torch.empty(len(prompts), network.width, device=network.device)
         for part in split_by_budget([[prompt] for prompt in prompts], network.token_budget):
-            hidden[part] = self._prefill([prompts[i] for i in part], first + np.array(part)).float()
+            hidden[part] = self._prefill([prompts[i] for i in part], first + np.array(part))
         return hidden
 
     def advance(self, tokens: list[int]) -> Tensor:
@@ -58,17 +57,16 @@ class SlotCache:
                     for rows, length in bands
                 ]
             # Heads that share keys become the queries of one head, so that the keys are read once.
-            grouped = query.to(keys.dtype).unflatten(1, (keys.shape[1], -1))
-            with torch.autocast(device.type, enabled=False):
-                outputs = [
-                    attention(rules, grouped[rows], keys[rows, :, :length], values[rows, :, :length], bias)
-                    for (rows, length), bias in zip(bands, biases[rules.window], strict=True)
-                ]
+            grouped = query.to(keys.dtype).view(len(tokens), keys.shape[1], -1, keys.shape[3])
+            outputs = [
+                attention(rules, grouped[rows], keys[rows, :, :length], values[rows, :, :length], bias)
+                for (rows, length), bias in zip(bands, biases[rules.window], strict=True)
+            ]
             return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 
         hidden = run_packed(self._network, np.array(tokens), lengths, attend)
         self._lengths = lengths + 1
-        return hidden.float()
+        return hidden
 
     def keep(self, alive: list[int]) -> list[int]:
         """Drop all other rows. Returns the old number of each row, in the new order."""
@@ -99,13 +97,13 @@ class SlotCache:
             self._write(rules, rows, positions, key[places], value[places])
             return packed(rules, query, key, value)
 
-        hidden = run_packed(self._network, packing.tokens, packing.positions, attend)
-        return hidden[[place[-1] for place in packing.places]]
+        last = np.array([place[-1] for place in packing.places])
+        return run_packed(self._network, packing.tokens, packing.positions, attend, last)
 
     def _write(self, rules: LayerRules, slots: Tensor, positions: Tensor, *states: Tensor) -> list[Tensor]:
         stores = self._layers.get(rules.index)
         if stores is None:
-            dtype = attention_dtype(states[1])
+            dtype = self._network.dtype
             stores = [
                 new.new_zeros(self._slots, new.shape[1], self._capacity, new.shape[2], dtype=dtype)
                 for new in states

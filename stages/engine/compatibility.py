@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trueup.configs.errors import UserError
 from trueup.stages.engine.attention import IMPLEMENTATION, LayerRules, PackedAttention
+from trueup.stages.engine.blocks import MODEL_TYPES
 from trueup.stages.engine.forward import run_packed
 from trueup.stages.engine.head import finish_logits
 from trueup.stages.engine.network import Network
@@ -41,6 +42,10 @@ def choose_forward(network: Network) -> None:
         model.set_attn_implementation(stock)
         say(
             f"  {model.config.model_type} models cannot be packed, so this one runs in slower padded batches."
+        )
+    elif model.config.model_type in MODEL_TYPES and model.config.hidden_act == "silu":
+        network.own_blocks = _packing_agrees(
+            replace(network, dtype=torch.float32, own_blocks=True), ids, seen[0]
         )
 
 

@@ -1,6 +1,7 @@
 """The one way that token sequences go through a model."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trueup.data.chat import Tokens
 from trueup.stages.engine.attention import Attend, PackedAttention
+from trueup.stages.engine.blocks import live_projection, read_blocks, run_blocks
 from trueup.stages.engine.head import chosen_logprobs
 from trueup.stages.engine.network import Network
 from trueup.stages.engine.packing import Indices, Packing, pack, split_by_budget
@@ -18,16 +20,14 @@ def hidden_states(network: Network, sequences: Sequence[Tokens], wanted: Sequenc
     """(positions, width) last hidden states at each sequence's `wanted` positions, in order."""
     if network.packed:
         packing = pack_for(network, sequences)
-        attend = PackedAttention(packing, network.device)
-        hidden = run_packed(network, packing.tokens, packing.positions, attend)
         rows = [place[positions] for place, positions in zip(packing.places, wanted, strict=True)]
-    else:
-        ids, mask = padded(sequences, network.device, "right")
-        with network.autocast():
-            output = network.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)
-        hidden = output.last_hidden_state.flatten(0, 1)
-        rows = [number * ids.shape[1] + positions for number, positions in enumerate(wanted)]
-    return hidden.index_select(0, torch.as_tensor(np.concatenate(rows), device=hidden.device)).float()
+        attend = PackedAttention(packing, network.device)
+        return run_packed(network, packing.tokens, packing.positions, attend, np.concatenate(rows))
+    ids, mask = padded(sequences, network.device, "right")
+    with network.autocast():
+        output = network.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)
+    rows = [number * ids.shape[1] + positions for number, positions in enumerate(wanted)]
+    return output.last_hidden_state.flatten(0, 1)[np.concatenate(rows)].float()
 
 
 def token_logprobs(
@@ -53,20 +53,28 @@ def infer(
 
 
 def pack_for(network: Network, sequences: Sequence[Tokens]) -> Packing:
-    # bf16 kernels are generated for each new shape, so it pays to have few shapes.
-    return pack(sequences, multiple=32 if network.dtype == torch.bfloat16 else 1)
+    return pack(sequences, network.row_multiple)
 
 
-def run_packed(network: Network, tokens: Indices, positions: Indices, attend: Attend) -> Tensor:
-    """(tokens, width) last hidden states, where `attend` alone decides which token sees which."""
-    with network.autocast():
-        output = network.model.base_model(
-            input_ids=torch.as_tensor(tokens, device=network.device)[None],
-            position_ids=torch.as_tensor(positions, device=network.device)[None],
-            use_cache=False,
-            attend=attend,
-        )
-    return output.last_hidden_state[0]
+def run_packed(
+    network: Network, tokens: Indices, positions: Indices, attend: Attend, rows: Indices | None = None
+) -> Tensor:
+    """(rows, width) last hidden states, where `attend` alone decides which token sees which."""
+    body = network.model.base_model
+    ids, position_ids = (torch.as_tensor(values, device=network.device) for values in (tokens, positions))
+    wanted = None
+    if rows is not None:
+        wanted = torch.as_tensor(np.pad(rows, (0, -len(rows) % network.row_multiple)), device=ids.device)
+    if network.own_blocks:
+        blocks = network.frozen_blocks or read_blocks(body, partial(live_projection, dtype=network.dtype))
+        hidden = run_blocks(body, blocks, ids, position_ids, attend, wanted)
+    else:
+        with network.autocast():
+            output = body(
+                input_ids=ids[None], position_ids=position_ids[None], use_cache=False, attend=attend
+            )
+        hidden = output.last_hidden_state[0] if wanted is None else output.last_hidden_state[0, wanted]
+    return hidden[: None if rows is None else len(rows)].float()
 
 
 def padded(sequences: Sequence[Tokens], device: torch.device, side: str) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,14 @@ import copy
 import itertools
 import platform
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trueup.stages.engine.adapters import LINEAR, merged_weight
+from trueup.stages.engine.blocks import Projection, read_blocks
 from trueup.stages.engine.network import Network
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
@@ -29,7 +31,9 @@ class FrozenLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.dtype)
         if self.matrix.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(inputs, self.matrix, self.offset, "none", [], "")
+            return torch.ops.mkldnn._linear_pointwise.default(
+                inputs, self.matrix, self.offset, "none", [], ""
+            )
         return F.linear(inputs, self.matrix, self.offset)
 
 
@@ -40,13 +44,22 @@ def frozen_copy(network: Network) -> Network:
     # What deepcopy finds in this memo it uses instead of copying.
     memo: dict[int, object] = {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
     memo[id(model.config)] = model.config
+
+    def join(layers: list[Any]) -> Projection:
+        """One matrix for the group. The layers themselves stay out of the copy."""
+        memo.update({id(layer): nn.Identity() for layer in layers})
+        weights, biases = zip(*map(merged_weight, layers), strict=True)
+        bias = None if biases[0] is None else torch.cat(biases)
+        linear = FrozenLinear(
+            torch.cat([weight.to(network.dtype) for weight in weights]), bias, network.dtype
+        )
+        widths = [len(weight) for weight in weights]
+        return lambda inputs: linear.forward(inputs).split_with_sizes(widths, 1)
+
+    blocks = read_blocks(model.base_model, join) if network.own_blocks else None
     if network.packed:  # other models may read their layers' weights directly
         for name, module in model.named_modules():
-            inside_adapter = "lora_" in name or "base_layer" in name
-            if (
-                name != "score"
-                and not inside_adapter
-                and isinstance(getattr(module, "base_layer", module), LINEAR)
-            ):
+            taken = id(module) in memo or "lora_" in name or "base_layer" in name or name == "score"
+            if not taken and isinstance(getattr(module, "base_layer", module), LINEAR):
                 memo[id(module)] = FrozenLinear(*merged_weight(module), network.dtype)
-    return replace(network, model=copy.deepcopy(model, memo), adapter=None)
+    return replace(network, model=copy.deepcopy(model, memo), adapter=None, frozen_blocks=blocks)

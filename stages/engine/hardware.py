@@ -61,9 +61,15 @@ def spread(
     return list(gather_object(work(own) if own else []))
 
 
+def release_memory() -> None:
+    """Give the system back what `_keep_freed_memory` holds on to, between phases that need other sizes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _keep_freed_memory() -> None:
     """By default glibc returns each large tensor to the system, and the next one faults in page by page."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-3, 1 << 30)  # M_MMAP_THRESHOLD
+        mallopt(-3, 1 << 26)  # M_MMAP_THRESHOLD
         mallopt(-1, (1 << 31) - 1)  # M_TRIM_THRESHOLD

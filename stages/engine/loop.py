@@ -18,7 +18,7 @@ from trueup.stages.engine.job import Job
 from trueup.stages.engine.network import Network
 from trueup.stages.engine.optimizers import rate_factor
 from trueup.stages.engine.packing import split_by_budget
-from trueup.stages.engine.terminal import progress
+from trueup.stages.engine.terminal import progress, say
 
 
 class Trainable(Protocol):
@@ -72,10 +72,11 @@ def fit(
     """Make up to `steps` updates, one for each batch. Returns their number and the time they took."""
     accelerator = job.accelerator
     if job.recipe.gradient_checkpointing:
+        network.own_blocks = False  # checkpointing lives in the stock modules
         _checkpoint_layers(network.model)
     objective = accelerator.prepare_model(_Objective([network.model, *extra], loss))
     groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    started, done = time.perf_counter(), 0
+    started, done, budget = time.perf_counter(), 0, network.token_budget
     log_path = job.folder / "metrics.jsonl"
     with (
         progress("training", steps) as advance,
@@ -86,7 +87,9 @@ def fit(
         for step, batch in zip(range(steps), batches, strict=False):
             for group, peak in groups:
                 group["lr"] = peak * rate_factor(step, steps, warmup)
-            means = _accumulate(accelerator, objective, batch.items, network.token_budget)
+            while (means := _try_accumulate(job, objective, batch.items, budget)) is None:
+                budget //= 2
+                say(f"  Out of memory; going on with {budget:,} tokens in each forward.")
             # Each optimizer is clipped alone, so that a critic's gradient never shrinks the policy's.
             norms = [
                 float(accelerator.clip_grad_norm_([p for g in o.param_groups for p in g["params"]], 1.0))
@@ -108,6 +111,23 @@ def fit(
             advance(1, "  ".join(f"{name} {line[name]:.3f}" for name in shown))
     accelerator.free_memory()
     return {"steps": done, "train_seconds": round(time.perf_counter() - started, 3)}
+
+
+def _try_accumulate(
+    job: Job, objective: Any, items: Sequence[Trainable], budget: int
+) -> dict[str, float] | None:
+    """None, with no gradient left behind, if the device ran out of memory and a smaller budget may help."""
+    try:
+        return _accumulate(job.accelerator, objective, items, budget)
+    except torch.OutOfMemoryError:
+        # One of several processes cannot start again alone.
+        if job.accelerator.num_processes > 1 or budget < 32:
+            raise UserError(
+                f"{job.stage} does not fit in the device's memory. Set gradient_checkpointing=true or "
+                f"{job.stage}.lora=true, or lower {job.stage}.max_length."
+            ) from None
+    objective.zero_grad()
+    return None
 
 
 def _accumulate(

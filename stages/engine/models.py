@@ -25,7 +25,7 @@ from trueup.data.tokenizer import (
     prepare_for_scoring,
 )
 from trueup.stages.engine.compatibility import choose_forward
-from trueup.stages.engine.hardware import pick_dtype
+from trueup.stages.engine.hardware import pick_dtype, release_memory
 from trueup.stages.engine.network import Network
 
 transformers.logging.set_verbosity_error()
@@ -73,6 +73,7 @@ def as_network(
     dtype = pick_dtype(precision, device, model.config.hidden_size)
     network = Network(model, ChatCodec(tokenizer), dtype, folder)
     choose_forward(network)
+    release_memory()
     return network
 
 

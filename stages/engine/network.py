@@ -8,6 +8,7 @@ import torch
 
 from trueup.data.chat import ChatCodec
 from trueup.stages.engine.attention import IMPLEMENTATION
+from trueup.stages.engine.blocks import Block
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -19,6 +20,8 @@ class Network:
     dtype: torch.dtype  # of matrix products
     folder: Path | None = None  # where the weights came from
     adapter: Any = None  # the PeftModel around `model`, whose layers it has changed in place
+    own_blocks: bool = False  # run through `blocks` instead of the stock modules
+    frozen_blocks: list[Block] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -54,6 +57,11 @@ class Network:
         """Tokens per forward. Training keeps some 30 fp32 values per token, layer and unit of width."""
         per_token = 120 * self.width * self.model.config.num_hidden_layers
         return min(max(self.memory_budget // per_token, 256), 4096 if self.device.type == "cpu" else 65536)
+
+    @property
+    def row_multiple(self) -> int:
+        """bf16 kernels are generated for each new shape, so it pays to pad to few shapes."""
+        return 32 if self.dtype == torch.bfloat16 else 1
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

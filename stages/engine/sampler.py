@@ -61,7 +61,7 @@ class Sampler:
         self._waiting.append(Reply(request))
         return self._waiting[-1]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> int:
         """Draw one token for every row, letting waiting requests join. Returns how many replies ended."""
         states = [self._cache.advance([reply.tokens[-1] for reply, _ in self._rows])] if self._rows else []

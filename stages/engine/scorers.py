@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import split_function
@@ -31,8 +31,8 @@ def load_scorer(name: str, device: torch.device, precision: Precision) -> Scorer
         return load_function(name)
     folder = model_folder(name)
     model, tokenizer = load_stock(AutoModelForSequenceClassification, folder)
-    decoder = hasattr(model, "score") and type(model.config) in AutoModelForCausalLM._model_mapping
-    if decoder and model.config.num_labels == 1 and tokenizer.chat_template:
+    # Only of our own reward models is it known at which token they were trained to be read.
+    if hasattr(model.config, "reward_offset"):
         return RewardModel(frozen_copy(as_network(model, tokenizer, device, precision, folder)))
     return Classifier(model.to(device).eval(), tokenizer, folder)
 

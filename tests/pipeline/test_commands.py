@@ -120,3 +120,19 @@ def test_the_wheel_holds_every_module_and_recipe_in_one_package(tmp_path):
     )
     (wheel,) = (source / "dist").iterdir()
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
+def test_score_gives_one_result_for_each_record_in_order(chain, files, tmp_path, capsys):
+    rows = [
+        {"prompt": "Q", "completion": ""},
+        {"prompt": "Q", "chosen": "The owl is brown.", "rejected": "no"},
+    ]
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", rows * 200)
+    assert tiny.trueup("score", f"{files}/rewards.py:short", "--data", data, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["scores"] == [0, [-17, -2]] * 200
+    assert tiny.trueup("score", chain, "--data", data) == 0
+    chosen, rejected = map(float, capsys.readouterr().out.splitlines()[1].split("\t"))
+    assert chosen > rejected
+    assert (
+        tiny.trueup("score", chain, "--data", tiny.write_jsonl(data, [{"messages": [tiny.user("Q")]}])) == 2
+    )

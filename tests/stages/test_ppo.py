@@ -47,13 +47,14 @@ def rollouts_for(policy, scorer, folder, new_tokens=24):
     return Rollouts(tiny.job(folder, "ppo"), policy, scorer, 200, new_tokens, 0.7), prompts
 
 
-@pytest.mark.parametrize("lora", ["true", "false"])
-def test_a_function_reward_improves_on_held_out_prompts_and_the_critic_learns(align, lora):
-    metrics, log = align("ppo.steps=30", "held_out=0.4", f"ppo.lora={lora}", "ppo.learning_rate=1e-3")
+# At these rates the rewards still vary midway, so the critic has something to explain.
+@pytest.mark.parametrize(("lora", "rate"), [("true", 1e-3), ("false", 3e-4)])
+def test_a_function_reward_improves_on_held_out_prompts_and_the_critic_learns(align, lora, rate):
+    metrics, log = align("ppo.steps=70", "held_out=0.4", f"ppo.lora={lora}", f"ppo.learning_rate={rate}")
     assert metrics["test_prompts"] > 40 and metrics["sft_reward"] < 0.6 and metrics["ppo_reward"] > 0.85
     assert metrics["kl"] > 0.2
     explained = column(log, "explained_variance")
-    assert explained[0] == pytest.approx(0, abs=1e-5) and explained[8:24].mean() > 0.3
+    assert explained[0] == pytest.approx(0, abs=1e-5) and explained[16:32].mean() > 0.3
 
 
 def test_a_learned_reward_improves_what_the_labels_wanted_and_the_critic_learns(chain):

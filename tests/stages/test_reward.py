@@ -77,7 +77,7 @@ def test_the_loss_matches_trl_on_one_batch(chain, tmp_path):
     ]
     trainer = RewardTrainer(
         AutoModelForSequenceClassification.from_pretrained(folder),
-        RewardConfig(tmp_path, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none"),
+        RewardConfig(tmp_path, use_cpu=True, bf16=False, activation_checkpointing=False, report_to="none"),
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(folder),
     )

@@ -26,7 +26,7 @@ def test_the_loss_matches_trl_on_one_batch(tmp_path):
     rows = [
         {"prompt": [tiny.user(c["prompt"])], "completion": [tiny.assistant(c["completion"])]} for c in chats
     ]
-    config = SFTConfig(tmp_path, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none")
+    config = SFTConfig(tmp_path, use_cpu=True, bf16=False, activation_checkpointing=False, report_to="none")
     data = Dataset.from_list(rows)
     trainer = SFTTrainer(tiny.model("llama"), config, train_dataset=data, processing_class=words)
     theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from trueup.configs.errors import UserError
 from trueup.stages.engine import head
+from trueup.stages.engine.adapters import add_adapters
 from trueup.stages.engine.forward import hidden_states, infer, token_logprobs
 from trueup.stages.engine.models import as_network
 from trueup.stages.engine.packing import pack, split_by_budget
@@ -23,6 +24,7 @@ def test_outputs_and_gradients_match_the_plain_model(architecture, seed, monkeyp
     monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 400 * 20)  # some chunks kept, some computed again
     network, plain = tiny.network(architecture), tiny.model(architecture)
     assert network.packed == (architecture != "lfm2")
+    assert network.own_blocks == (architecture in ("qwen3", "qwen2", "llama", "mistral"))
     sequences = tiny.family(seed)
     targets = [np.arange(1 + len(ids) // 3, len(ids)) for ids in sequences]
 
@@ -47,6 +49,21 @@ def test_editing_one_document_leaves_the_others_unchanged(architecture):
     after = infer(network, hidden_states, documents, wanted)
     assert not torch.allclose(before.pop(2), after.pop(2), atol=1e-2)
     assert_close(before, after, atol=1e-5, rtol=0)
+
+
+def test_our_blocks_apply_adapters_as_peft_does():
+    network = tiny.network("qwen2")
+    add_adapters(network, 4)
+    for name, weight in network.model.named_parameters():
+        if "lora_B" in name or "bias" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    sequences = tiny.family(0)
+    results = []
+    for network.own_blocks in (True, False):
+        logprobs = token_logprobs(network, sequences, [np.arange(1, len(ids)) for ids in sequences])
+        logprobs.mean().backward()
+        results.append((logprobs, tiny.gradients(network.model)))
+    assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 def test_bf16_stays_close_and_gives_fp32_gradients():

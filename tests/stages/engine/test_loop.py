@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from trueup.configs.errors import UserError
+from trueup.stages.engine import language
 from trueup.stages.engine.adapters import add_adapters
+from trueup.stages.engine.forward import token_logprobs
 from trueup.stages.engine.language import Text, next_token_loss
 from trueup.stages.engine.loop import Batch, fit, shuffled_batches
 from trueup.stages.engine.models import load_policy
@@ -17,12 +19,12 @@ from trueup.stages.engine.network import Network
 from trueup.stages.engine.optimizers import Muon, rate_factor
 
 
-def gradient_of_one_update(folder, lora=False, **settings):
+def gradient_of_one_update(folder, lora=False, watched="model.embed_tokens", **settings):
     network = tiny.network()
     if lora:
         add_adapters(network, 4)
     forwards = []
-    network.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: forwards.append(1))
+    network.model.get_submodule(watched).register_forward_pre_hook(lambda *_: forwards.append(1))
     optimizer = torch.optim.SGD([w for w in network.model.parameters() if w.requires_grad], lr=0.0)
     seen = {}
     optimizer.register_step_pre_hook(lambda *_: seen.update(tiny.gradients(network.model)))
@@ -46,10 +48,28 @@ def test_splitting_a_batch_unevenly_does_not_change_its_gradient(tmp_path, monke
     assert_close(split, whole, atol=1e-6, rtol=1e-5)
 
 
+def test_running_out_of_memory_midway_is_survived_with_the_same_gradient(tmp_path, monkeypatch):
+    whole, _ = gradient_of_one_update(tmp_path)
+    calls = []
+
+    def cramped(network, sequences, *rest):
+        calls.append(len(sequences))
+        if len(calls) == 2:  # the first part has already left its gradient
+            raise torch.OutOfMemoryError
+        return token_logprobs(network, sequences, *rest)
+
+    monkeypatch.setattr(Network, "token_budget", 150)
+    monkeypatch.setattr(language, "token_logprobs", cramped)
+    assert_close(gradient_of_one_update(tmp_path)[0], whole, atol=1e-6, rtol=1e-5)
+    assert len(calls) > 4
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_gradient_checkpointing_recomputes_and_changes_nothing(tmp_path, lora):
     kept, _ = gradient_of_one_update(tmp_path, lora)
-    recomputed, forwards = gradient_of_one_update(tmp_path, lora, gradient_checkpointing=True)
+    recomputed, forwards = gradient_of_one_update(
+        tmp_path, lora, "model.layers.0.mlp", gradient_checkpointing=True
+    )
     assert forwards == 2
     assert_close(recomputed, kept, atol=1e-6, rtol=0)
 

@@ -1,0 +1,187 @@
+"""The peers' side of each job. It imports nothing from trueup, so that it also runs beside TRL 1.12.0.
+
+Usage: peer.py JOB SETTINGS_AS_JSON. The last line printed is the result, as JSON.
+"""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+Result = dict[str, Any]
+
+
+def load(kind: Any, folder: str, job: Any, **options: Any) -> Any:
+    dtype = torch.bfloat16 if job.precision == "bf16 weights" else torch.float32
+    return kind.from_pretrained(folder, dtype=dtype, **options)
+
+
+def records(path: str) -> list[Any]:
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def lora(task: str) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
+
+
+def training(job: Any) -> dict[str, Any]:
+    return {
+        "output_dir": job.out,
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": job.precision == "bf16 autocast",
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": job.batch // job.micro_batch,
+        "activation_checkpointing": job.checkpointing,
+        "learning_rate": job.rate,
+        "num_train_epochs": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def train(trainer: Any, job: Any) -> Result:
+    started = time.perf_counter()
+    trainer.train()
+    seconds = time.perf_counter() - started
+    # trueup's stages end with a merged model, so the peers' do too.
+    model = getattr(trainer.model, "policy", trainer.model)
+    model = model.float().merge_and_unload() if hasattr(model, "merge_and_unload") else model
+    model.save_pretrained(job.out)
+    trainer.processing_class.save_pretrained(job.out)
+    return {"seconds": seconds}
+
+
+def sft(job: Any) -> Result:
+    from trl import SFTConfig, SFTTrainer
+
+    # Tokens and labels come ready, so both sides learn from exactly the same ones.
+    rows = records(job.tokens)
+    options = training(job)
+    if job.packing:
+        # A packed row holds several chats. An update gets as many rows as hold a batch of them on average.
+        options |= {"packing": True, "per_device_train_batch_size": 1}
+        total, longest = (
+            sum(len(row["input_ids"]) for row in rows),
+            max(len(row["input_ids"]) for row in rows),
+        )
+        options["max_length"] = max(longest, total * job.micro_batch // len(rows))
+        per_update = total / options["max_length"] * job.batch / len(rows)
+        options["gradient_accumulation_steps"] = math.ceil(per_update)
+    trainer = SFTTrainer(
+        load(AutoModelForCausalLM, job.model, job),
+        SFTConfig(**{"max_length": 2048} | options),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=lora("CAUSAL_LM"),
+    )
+    return train(trainer, job)
+
+
+def reward(job: Any) -> Result:
+    from trl import RewardConfig, RewardTrainer
+
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    tokenizer.pad_token = tokenizer.unk_token or tokenizer.pad_token
+    model = load(AutoModelForSequenceClassification, job.model, job, num_labels=1)
+    torch.nn.init.zeros_(model.score.weight)  # as in trueup, which keeps the held-out losses comparable
+    model.config.reward_offset = 0.0  # has trueup read the result at the token it was trained on
+    trainer = RewardTrainer(
+        model,
+        RewardConfig(max_length=2048, **training(job)),
+        train_dataset=Dataset.from_list(records(job.tokens)),
+        processing_class=tokenizer,
+        peft_config=lora("SEQ_CLS"),
+    )
+    return train(trainer, job)
+
+
+def ppo(job: Any) -> Result:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    tokenizer = AutoTokenizer.from_pretrained(job.reward, padding_side="left")
+    prompts = Dataset.from_list(records(job.tokens) * job.samples)
+    options = training(job)
+    options["gradient_checkpointing"] = options.pop("activation_checkpointing")
+    config = PPOConfig(
+        total_episodes=job.episodes,
+        num_ppo_epochs=1,
+        response_length=job.new_tokens,
+        local_rollout_forward_batch_size=job.batch,
+        temperature=1.0,
+        stop_token="eos",
+        num_sample_generations=0,
+        **options,
+    )
+    trainer = PPOTrainer(
+        config,
+        tokenizer,
+        load(AutoModelForCausalLM, job.model, job),
+        None,
+        load(AutoModelForSequenceClassification, job.reward, job),
+        prompts,
+        load(AutoModelForSequenceClassification, job.reward, job),
+        eval_dataset=prompts,
+        peft_config=lora("CAUSAL_LM"),
+    )
+    return train(trainer, job)
+
+
+def pretrain(job: Any) -> Result:
+    """The same architecture, initialised as transformers does, on the same windows joined into full rows."""
+    config = transformers.AutoConfig.from_pretrained(job.model, initializer_range=0.02)
+    torch.manual_seed(job.seed)
+    model = AutoModelForCausalLM.from_config(config)
+    stream = [token for row in records(job.tokens) for token in row["input_ids"][1:]]
+    rows = [stream[start : start + job.length] for start in range(0, len(stream) - job.length, job.length)]
+    options = training(job) | {"num_train_epochs": job.epochs, "warmup_steps": 0.05, "adam_beta2": 0.95}
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(seed=job.seed, **options),
+        train_dataset=Dataset.from_dict({"input_ids": rows, "labels": rows}),
+        processing_class=AutoTokenizer.from_pretrained(job.model),
+        data_collator=transformers.default_data_collator,
+    )
+    return train(trainer, job)
+
+
+def sample(job: Any) -> Result:
+    model, tokenizer = load(AutoModelForCausalLM, job.model, job), AutoTokenizer.from_pretrained(job.model)
+    batch = tokenizer.pad(records(job.tokens), padding_side="left", return_tensors="pt")
+    options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "cache_implementation": job.cache}
+    model.generate(**batch, max_new_tokens=2, **options)
+    started = time.perf_counter()
+    model.generate(**batch, max_new_tokens=job.new_tokens, **options)
+    return {"seconds": time.perf_counter() - started}
+
+
+def score(job: Any) -> Result:
+    model, tokenizer = (
+        load(AutoModelForSequenceClassification, job.model, job),
+        AutoTokenizer.from_pretrained(job.model),
+    )
+    classify = transformers.pipeline(
+        "text-classification", model, tokenizer=tokenizer, function_to_apply="none"
+    )
+    started = time.perf_counter()
+    pairs = records(job.data)
+    conversations = [pair["prompt"] + pair[side] for pair in pairs for side in ("chosen", "rejected")]
+    classify(
+        sorted(tokenizer.apply_chat_template(conversations, tokenize=False), key=len),
+        batch_size=job.micro_batch,
+    )
+    return {"seconds": time.perf_counter() - started}
+
+
+if __name__ == "__main__":
+    jobs = {function.__name__: function for function in (sft, reward, ppo, pretrain, sample, score)}
+    print(json.dumps(jobs[sys.argv[1]](SimpleNamespace(**json.loads(sys.argv[2])))))

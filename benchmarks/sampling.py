@@ -1,0 +1,24 @@
+"""trueup's side of the sampling job. No command samples a fixed number of tokens, so it calls the sampler."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from trueup.stages.engine.hardware import pick_device
+from trueup.stages.engine.models import load_policy
+from trueup.stages.engine.sampler import Request, Sampler
+from trueup.stages.engine.sources import model_folder
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[2])
+    sampler = Sampler(load_policy(model_folder(job["model"]), pick_device("auto"), "auto"))
+    sampler.network.codec.stop_tokens = set()
+    lines = Path(job["tokens"]).read_text(encoding="utf-8").splitlines()
+    prompts = [np.array(json.loads(line)["input_ids"], np.int32) for line in lines]
+    for new_tokens in (2, job["new_tokens"]):  # the first is a warm-up, as for the peer
+        started = time.perf_counter()
+        sampler.generate([Request(ids, new_tokens, seed=number) for number, ids in enumerate(prompts)])
+    print(json.dumps({"seconds": time.perf_counter() - started}))
