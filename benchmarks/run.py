@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--records", type=int, default=32, help="chats or pairs to train on or score")
     parser.add_argument(
-        "--lengths", type=int, nargs=2, default=(0, 512), help="fewest and most tokens in a chat"
+        "--lengths", type=int, nargs=2, default=(0, 256), help="fewest and most tokens in a chat"
     )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

@@ -30,7 +30,7 @@ def files(tmp_path_factory):
     )
     (folder / "tiny.yaml").write_text(
         "about: Ask about animals.\n"
-        "pretrain: {data: text.txt, size: 2, vocab_size: 600, steps: 40}\n"
+        "pretrain: {data: text.txt, size: 2, vocab_size: 600, steps: 120}\n"
         "sft: {data: chats.jsonl, steps: 120, learning_rate: 5e-3}\n"
         "label: {scorer: 'rewards.py:english'}\n"
         "reward: {epochs: 2, calibration_prompts: 300, learning_rate: 2e-3}\n"
