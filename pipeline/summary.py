@@ -27,10 +27,11 @@ def achievement(manifest: Manifest) -> str:
         case "label":
             return f"{metrics['pairs']:,} pairs from {metrics['prompts']:,} prompts"
         case "reward" if metrics["accuracy"] is not None:
+            longer = metrics["longer_wins_accuracy"]
             margin = "" if metrics["accuracy_margin"] is None else f" ± {metrics['accuracy_margin']:.1%}"
             return (
                 f"accuracy {metrics['accuracy']:.1%}{margin} on {metrics['held_out_pairs']:,} held-out pairs"
-                f"\nthe longer answer wins {metrics['longer_wins_accuracy']:.1%}"
+                f"\nthe longer answer wins {longer:.1%}, the shorter {1 - longer:.1%}"
             )
         case "ppo":
             stopped = [f"stopped early: {metrics['stopped']}"] if metrics["stopped"] else []

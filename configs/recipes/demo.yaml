@@ -20,7 +20,7 @@ sft:
 label:
   data: demo/prompts.jsonl
   scorer: demo/world.py:judge
-  prompts: 3000
+  prompts: 7000
   flip: 0.1
 reward:
   batch_size: 32

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -168,6 +169,14 @@ def test_a_failed_rerun_leaves_the_finished_result(run, files):
     old = weights(run / "ppo")
     assert tiny.trueup("ppo", f"ppo.reward={files}/rewards.py:broken", *QUICK_PPO, "--out", run) == 2
     assert weights(run / "ppo") == old
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path, plan):
+    run = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "run")
+    assert plan("run", "--out", run) == dict.fromkeys(STAGES, "skip: up to date")
+    assert tiny.trueup("inspect", run) == 0
+    assert tiny.trueup("chat", run, "--prompt", "Hi", "--max-new-tokens", 4) == 0
+    assert rerun(plan("ppo", "ppo.steps=2", "--out", run)) == ["ppo"]
 
 
 def test_a_newer_format_is_refused(run, capsys):

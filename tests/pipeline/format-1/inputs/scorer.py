@@ -1,0 +1,2 @@
+def short(conversations):
+    return [-len(turns[-1]["content"]) for turns in conversations]
