@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from flops import Forward
 from measure import Measurement, Settings, run_script, run_stage, sweep, trueup
 
 from trueup.data.chat import ChatCodec
@@ -20,6 +21,7 @@ from trueup.data.tokenizer import load_tokenizer
 from trueup.stages.engine.forward import infer, token_logprobs
 from trueup.stages.engine.language import Text
 from trueup.stages.engine.models import load_policy
+from trueup.stages.engine.packing import pack
 from trueup.stages.engine.scorers import load_scorer
 from trueup.stages.engine.sources import model_folder
 from trueup.stages.sft import encode_chats
@@ -117,7 +119,7 @@ def lora_sides(
     quality: Callable[[Path], float],
 ) -> Sides:
     trial = {"tokens": bench.write("trial", rows[: 2 * BATCH]), "rate": rate}
-    choices = {"precision": PRECISIONS, "micro_batch": [1, 2, 4], **choices, "checkpointing": [False, True]}
+    choices = {"precision": PRECISIONS, **choices, "micro_batch": [1, 2, 4], "checkpointing": [False, True]}
     best = sweep(lambda settings: bench.peer(stage, trial | settings).seconds, choices)
     full = {"tokens": bench.write("tokens", rows), "rate": rate}
     equal = best | {"micro_batch": BATCH, "packing": False, "checkpointing": False}
@@ -227,7 +229,7 @@ def pretrain(bench: Bench) -> Sides:
     best = sweep(
         lambda settings: bench.peer("pretrain", short | settings).seconds, {"precision": PRECISIONS[1:]}
     )
-    best |= sweep(lambda settings: peer(best | settings).quality, {"rate": [3e-3, 1.5e-3, 6e-3]})
+    best |= sweep(lambda settings: peer(best | settings).quality, {"rate": [1.5e-3, 7.5e-4, 3e-3]})
     epochs = next(tenths / 10 for tenths in range(5, 40) if ours(tenths / 10).quality <= min(qualities))
     return {
         f"trueup, {epochs} epochs": partial(ours, epochs),
@@ -270,6 +272,19 @@ def light(bench: Bench) -> Sides:
         "inspect": partial(timed, "inspect", run),
         "run, all skipped": partial(timed, "run", "--until", "reward", "--out", run),
     }
+
+
+def model_flops(bench: Bench, job: str) -> float | None:
+    """What trueup has to compute for a job whose tokens are known ahead. A shared prefix counts once."""
+    if job not in ("sft", "reward", "score"):
+        return None
+    forward = Forward.of(model_folder(bench.model))
+    answers = 1 if job == "sft" else 2
+    chats = [chat for example in bench.train for chat in bench.codec.encode(example, 10**6)[:answers]]
+    flops = forward.blocks * len(pack([chat.ids for chat in chats]).tokens)
+    if job == "sft":
+        flops += forward.head * sum(int(chat.answer_mask.sum()) for chat in chats)
+    return flops if job == "score" else 2 * flops
 
 
 def describe(settings: Settings) -> str:

@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jobs import JOBS, Bench
+from flops import matmul_rate
+from jobs import JOBS, Bench, model_flops
 from measure import Measurement
 
 
@@ -52,6 +53,9 @@ def main() -> None:
             # In turn, so that a slow spell of the machine falls on every side.
             rounds = [[measure() for measure in sides.values()] for _ in range(options.repeats)]
             print_rows(job, {side: [runs[index] for runs in rounds] for index, side in enumerate(sides)})
+            if flops := model_flops(bench, job):
+                rate, limit = flops / statistics.median(runs[0].seconds for runs in rounds), matmul_rate()
+                print(f"  {job}: {rate / limit:.0%} of {limit / 1e9:.0f} GFLOP/s", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -118,5 +118,6 @@ def _checked(settings: Settings, base: Path, where: str) -> Settings:
             path = base / Path(value).expanduser()
             # A model or scorer that is not on disk may be a hub name, which must stay as typed.
             if key in DATA_KEYS or split_function(value) or path.exists():
-                settings[key] = str(path.resolve())
+                # A link to a file keeps its own name, because the extension tells the format.
+                settings[key] = str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     return settings

@@ -49,5 +49,13 @@ def test_a_saved_recipe_reads_back_and_follows_its_folder(tmp_path):
     assert moved == build_recipe(settings | {"sft.data": str(tmp_path / "new" / "a.json")})
 
 
+def test_a_link_to_data_keeps_the_extension_that_tells_its_format(tmp_path):
+    (tmp_path / "blob").touch()
+    (tmp_path / "text.jsonl").symlink_to(tmp_path / "blob")
+    assert parse_overrides([f"pretrain.data={tmp_path}/text.jsonl"]) == {
+        "pretrain.data": str(tmp_path / "text.jsonl")
+    }
+
+
 def test_every_key_says_what_it_means():
     assert all(meaning for _, meaning in describe_keys().values())
