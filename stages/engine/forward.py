@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -37,7 +38,9 @@ def token_logprobs(
     hidden = hidden_states(network, [ids[:-1] for ids in sequences], [places - 1 for places in targets])
     tokens = np.concatenate([ids[places] for ids, places in zip(sequences, targets, strict=True)])
     chosen = torch.as_tensor(tokens, dtype=torch.int64, device=hidden.device)
-    return chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype)
+    if spare := -len(tokens) % network.row_multiple:
+        hidden, chosen = F.pad(hidden, (0, 0, 0, spare)), F.pad(chosen, (0, spare))
+    return chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype)[: len(tokens)]
 
 
 @torch.no_grad()
