@@ -202,10 +202,9 @@ def estimate(
     ]
     # Measured against what really followed: GAE's returns contain the critic's own guesses.
     outcomes = rewards.flip(1).cumsum(1).flip(1)[mask]
-    # When all answers score the same there is nothing to explain, and the ratio would be noise.
-    return experiences, ppo_math.explained_variance(
-        values[mask], outcomes
-    ) if scores.unique().numel() > 1 else None
+    if scores.unique().numel() == 1:  # there is nothing to explain, and the ratio would be noise
+        return experiences, None
+    return experiences, ppo_math.explained_variance(values[mask], outcomes)
 
 
 def ppo_loss(policy: Network, critic: nn.Module, config: Ppo, batch: list[Experience]) -> dict[str, Tensor]:

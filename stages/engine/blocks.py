@@ -1,7 +1,7 @@
 """A shorter way through Llama-style blocks, on the stock model's own weights.
 
-The stock modules and peft's layers spend a third of a training step, and half of a decoding step, on casts,
-copies and Python calls. `compatibility` checks this path against them whenever a model is loaded.
+It leaves out casts, copies and Python calls of the stock modules and peft's layers, which matters most in a
+decoding step. `compatibility` checks this path against the stock model whenever one is loaded.
 """
 
 from collections.abc import Callable, Sequence
