@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from trueup.configs.schema import STAGES
+from trueup.configs.schema import CHAIN
 
 # The demo, cut short, through every stage and with a checkpoint after every step, so that kills hit saves.
 SETTINGS = [
@@ -28,7 +28,7 @@ def outcome(run: Path) -> dict[str, Any]:
         return {name: value for name, value in values.items() if "seconds" not in name}
 
     made: dict[str, Any] = {}
-    for path in (path for stage in STAGES for path in (run / stage).rglob("*")):
+    for path in (path for stage in CHAIN for path in (run / stage).rglob("*")):
         name = str(path.relative_to(run))
         if path.suffix == ".safetensors" or path.name == "pairs.jsonl":
             made[name] = path.read_bytes()
@@ -73,7 +73,7 @@ def main() -> None:
                 except subprocess.TimeoutExpired:
                     process.kill()
                     process.wait()
-                places[next((stage for stage in STAGES if not (run / stage).exists()), "the end")] += 1
+                places[next((stage for stage in CHAIN if not (run / stage).exists()), "the end")] += 1
                 in_saves += any(run.glob(".work/*/draft"))
             made = outcome(run)
             verdicts.append([name for name in expected | made if made.get(name) != expected.get(name)])

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from trueup.configs.errors import UserError
 from trueup.configs.schema import ALIGNING, STAGES, Recipe, describe_keys
 from trueup.configs.scorers import CHAT, split_chat, split_function
-from trueup.configs.sources import hub_dataset
+from trueup.configs.sources import Source, hub_dataset
 from trueup.configs.text import open_text
 
 BUILT_IN = Path(__file__).parent / "recipes"
@@ -88,6 +88,11 @@ def build_recipe(settings: Settings) -> Recipe:
             where = f"{key}={settings[key]}" if shown else key or "The recipe"
             problems.append(f"{where}: {problem['msg'].removeprefix('Value error, ')}.")
         raise UserError("\n".join(problems)) from None
+
+
+def sources_in(data: str, stage: str) -> list[Source]:
+    """A command's `--data`, read as that stage's key would be."""
+    return build_recipe(parse_overrides([f"{stage}.data={data}"])).data_of(stage)
 
 
 def settings_of(recipe: Recipe, change_path: Callable[[str], str]) -> Settings:

@@ -12,7 +12,17 @@ from trueup.configs.scorers import Scoring
 from trueup.configs.sources import Data, Reading, Section, Source
 
 ALIGNING = ("ppo", "dpo", "grpo")
-STAGES = ("pretrain", "sft", "label", "reward", *ALIGNING)
+CHAIN = ("pretrain", "sft", "label", "reward", *ALIGNING)
+ASIDE = ("finetune", "translate")  # they make no chat model, and no stage is built on them
+STAGES = (*CHAIN, *ASIDE)
+
+# Layers and width. All four have a context of 1,024 tokens and a vocabulary of 50,257.
+GPT2_SIZES = {
+    "gpt2-small": (12, 768),
+    "gpt2-medium": (24, 1024),
+    "gpt2-large": (36, 1280),
+    "gpt2-xl": (48, 1600),
+}
 
 _LENDERS = {
     "label": ("sft",),
@@ -23,13 +33,17 @@ _LENDERS = {
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16"]
+Architecture = Literal[
+    "modern", "gpt2", "gpt1", "sinusoidal", "gpt2-small", "gpt2-medium", "gpt2-large", "gpt2-xl"
+]
+TaskKind = Literal["classification", "entailment", "similarity", "multiple-choice"]
 
 
 class Lora(Section):
     rank: int = Field(default=16, gt=0, description="Rank of the adapters, which go on every linear layer")
 
 
-class Training(Reading):
+class Learning(Reading):
     data: Data | None = Field(default=None, description="A file, folder, glob, hub name:split, or a list")
     steps: int | None = Field(
         default=None, gt=0, description="Updates; when set, it decides instead of epochs"
@@ -42,6 +56,9 @@ class Training(Reading):
         default=None, gt=1, description="Tokens per sequence; the context, up to 2,048"
     )
     learning_rate: float | None = Field(default=None, gt=0, description="Peak rate; lower for a larger model")
+
+
+class Training(Learning):
     lora: bool | None = Field(
         default=None, description="Train adapters only; true for a given model of 50M or more"
     )
@@ -50,6 +67,9 @@ class Training(Reading):
 class Pretrain(Training):
     exclude: Data | None = Field(default=None, description="Evaluation files whose text to keep out; none")
     deduplicate: bool | None = Field(default=None, description="Leave out repeated documents; true")
+    architecture: Architecture | None = Field(
+        default=None, description="gpt2, gpt1, sinusoidal, or gpt2-small, -medium, -large or -xl; modern"
+    )
     size: int | None = Field(
         default=None, gt=0, le=64, description="Layers of a new model; the width follows"
     )
@@ -177,6 +197,49 @@ class Dpo(Aligning, Training):
     beta: float = Field(default=0.1, gt=0, description="Cost of a nat of KL, in log-odds of being preferred")
 
 
+class Finetune(Training):
+    data: Data | None = Field(default=None, description="Texts, pairs of texts or choices, with their labels")
+    task: TaskKind | None = Field(
+        default=None, description="classification, entailment, similarity or multiple-choice; from the data"
+    )
+    epochs: float = Field(default=3, gt=0, description="Passes over the data")
+    batch_size: int = Field(default=32, gt=0, description="Records per update")
+    max_length: int | None = Field(
+        default=None, ge=8, description="Tokens per sequence; the context, up to 512"
+    )
+    lm_weight: float = Field(default=0.5, ge=0, description="Of the auxiliary language-model loss")
+    pretrained: bool = Field(
+        default=True, description="False keeps the model's shape and forgets its weights"
+    )
+
+    @model_validator(mode="after")
+    def _something_to_adapt(self) -> Self:
+        if self.lora and not self.pretrained:
+            raise ValueError("adapters on random weights learn little. Set finetune.lora=false")
+        return self
+
+
+class Translate(Learning):
+    data: Data | None = Field(
+        default=None, description="Two files of aligned lines, source first, or a table"
+    )
+    epochs: float = Field(default=12, gt=0, description="Passes over the data")
+    batch_size: int = Field(default=128, gt=0, description="Sentence pairs per update")
+    max_length: int = Field(default=256, gt=1, le=8192, description="Tokens per sentence")
+    learning_rate: float | None = Field(default=None, gt=0, description="Muon's peak rate; 0.01")
+    warmup: int = Field(default=200, gt=0, description="Updates before the rate falls as the inverse root")
+    size: int = Field(default=3, gt=0, le=64, description="Layers of the encoder, and of the decoder")
+    width: int = Field(default=256, gt=0, le=8192, multiple_of=64, description="Of each layer")
+    vocab_size: int | None = Field(
+        default=None, ge=300, description="Tokens of both languages; from the data"
+    )
+    dropout: float = Field(default=0.2, ge=0, lt=1, description="Share of units left out in training")
+    label_smoothing: float = Field(
+        default=0.1, ge=0, lt=1, description="A target's weight that all tokens share"
+    )
+    beams: int = Field(default=4, gt=0, le=64, description="Of the search for a translation")
+
+
 class Feedback(Section):
     """The files made of a run's judgements. The runner fills this in; it is no key."""
 
@@ -212,6 +275,8 @@ class Recipe(Section):
     ppo: Ppo = Field(default_factory=Ppo)
     dpo: Dpo = Field(default_factory=Dpo)
     grpo: Grpo = Field(default_factory=Grpo)
+    finetune: Finetune = Field(default_factory=Finetune)
+    translate: Translate = Field(default_factory=Translate)
     feedback: Feedback = Field(default_factory=Feedback, exclude=True)
 
     @property
@@ -270,11 +335,26 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _known_columns(self) -> Self:
+        for stage in CHAIN:
+            if any(own.columns and (own.columns.label or own.columns.choices) for own in self.data_of(stage)):
+                raise ValueError(f"columns.label and columns.choices are for finetune, and not for {stage}")
+        return self
+
+    @model_validator(mode="after")
     def _one_starting_point(self) -> Self:
-        if self.model and (self.pretrain.size or self.pretrain.vocab_size):
+        shaping = [key for key in ("size", "vocab_size", "architecture") if getattr(self.pretrain, key)]
+        if self.model and shaping:
             raise ValueError(
-                "pretrain.size and pretrain.vocab_size shape a new model, but model= names an existing one. "
+                f"pretrain.{shaping[0]} shapes a new model, but model= names an existing one. "
                 "Set one or the other to null"
+            )
+        if self.model and self.translate.data:
+            raise ValueError("translate trains a new model, but model= names an existing one. Set model=null")
+        if self.pretrain.size and self.pretrain.architecture in GPT2_SIZES:
+            raise ValueError(
+                f"{self.pretrain.architecture} has its own size. Set pretrain.size=null, or "
+                "pretrain.architecture=gpt2"
             )
         if self.pretrain.lora and not self.model:
             raise ValueError("pretrain.lora needs a model to continue. Set model=, or pretrain.lora=false")

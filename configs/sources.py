@@ -43,6 +43,8 @@ class Columns(Section):
     ranks: Names | None = None
     winner: Names | None = None
     values: list[Any] | None = None
+    choices: Names | None = None
+    label: str | None = None
 
 
 class Source(Section):

@@ -106,7 +106,8 @@ def _records(
 
 def _lines(file: IO[str], path: Path, is_header: tables.HeaderTest) -> Iterator[tuple[str, Any]]:
     # Excel saves "Unicode text" as a .txt file with tabs.
-    if len(names := file.readline(4096).split("\t")) > 1 and is_header([name.strip() for name in names]):
+    names = [name.strip() for name in file.readline(4096).split("\t")]
+    if len(names) > 1 and (is_header(names) or is_header(tables.column_numbers(len(names)))):
         yield from tables.csv_records(file, path, is_header)
         return
     for number, line in numbered_lines(file, path):

@@ -27,6 +27,7 @@ class Report:
     facts: dict[str, Any]
     examples: list[Example] = field(default_factory=list)
     sample: list[list[Encoded]] = field(default_factory=list)  # for each record, its sequences
+    tokenizer: Any = None  # of a translator, which no other stage has
 
 
 def report_examples(
@@ -37,7 +38,7 @@ def report_examples(
     for example in {tuple(turn["role"] for turn in e.prompt): e for e in examples}.values():
         codec.encode_prompt(example.prompt)
     keys = Counter((prompt_key(e.prompt), () if kind == "prompts" else e.answers) for e in examples)
-    facts = _counts(kind, account, len(examples)) | {"duplicates": len(examples) - len(keys)}
+    facts = counted(kind, account, len(examples)) | {"duplicates": len(examples) - len(keys)}
     if kind == "preference":
         facts["contradictions"] = sum((prompt, answers[::-1]) in keys for prompt, answers in keys) // 2
         facts["longer_wins"] = float(
@@ -59,7 +60,7 @@ def report_examples(
         for e, chats, length in zip(drawn, whole, lengths, strict=True)
     ]
     fates = Counter(_fate(chats, kind) for chats in sample)
-    facts |= _lengths(lengths, max_length) | {
+    facts |= measured(lengths, max_length) | {
         name: fates[name] / len(sample)
         for name in ("without_oldest_turns", "with_cut_answer", "too_long_to_use")
     }
@@ -76,21 +77,21 @@ def report_corpus(corpus: Corpus, tokenizer: Any, max_length: int) -> Report:
         ]
     ]
     dropped = corpus.account.dropped
-    facts = _counts("text", corpus.account, int(np.count_nonzero(corpus.survey["bytes"])))
+    facts = counted("text", corpus.account, int(np.count_nonzero(corpus.survey["bytes"])))
     facts["duplicates"] = sum(dropped[reason] for reason in REASONS)
     facts |= {
         "bytes": corpus.size,
         "tokens": round(corpus.size * sum(lengths) / len("".join(documents).encode())),
     }
     facts |= {"held_out": corpus.held_out_bytes / corpus.size, "passes": corpus.passes}
-    facts |= _lengths(lengths, max_length) | {
+    facts |= measured(lengths, max_length) | {
         "in_several_windows": float(np.mean(np.array(lengths) > max_length))
     }
     facts["examples"] = [[[[document[:400], True]]] for document in documents[:EXAMPLES_SHOWN]]
     return Report(facts)
 
 
-def _counts(kind: str, account: Account, usable: int) -> dict[str, Any]:
+def counted(kind: str, account: Account, usable: int) -> dict[str, Any]:
     return {
         "kind": kind,
         "layouts": dict(account.layouts.most_common()),
@@ -103,7 +104,7 @@ def _counts(kind: str, account: Account, usable: int) -> dict[str, Any]:
     }
 
 
-def _lengths(lengths: list[int], max_length: int) -> dict[str, Any]:
+def measured(lengths: list[int], max_length: int) -> dict[str, Any]:
     points = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").astype(int).tolist()
     return {
         "sampled": len(lengths),

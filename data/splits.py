@@ -2,12 +2,21 @@
 
 import hashlib
 import unicodedata
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeVar
 
 from trueup.data.examples import Example, question_of
 from trueup.data.turns import Conversation
 
 Split = Literal["train", "selection", "test"]
+
+
+class Weighted(Protocol):
+    @property
+    def weight(self) -> float: ...
+
+
+Record = TypeVar("Record", bound=Weighted)
 
 
 def unit_hash(text: str) -> float:
@@ -22,16 +31,18 @@ def split_of(prompt: Conversation, held_out: float) -> Split:
     return "test" if draw < held_out / 2 else "selection" if draw < held_out else "train"
 
 
-def divide(examples: list[Example], held_out: float) -> tuple[list[Example], list[Example]]:
-    """An epoch's examples, and the held-out ones in an order of which any start is a fair sample."""
-    drawn = [(draw_of(example), example) for example in examples]
-    train = [e for draw, e in drawn if draw >= held_out for _ in range(copies(e.weight, str(draw)))]
-    return train, [example for draw, example in sorted(drawn, key=lambda own: own[0]) if draw < held_out]
-
-
 def draw_of(example: Example) -> float:
     """`split_of`'s number. Where there is no prompt, the texts compared stand for it."""
     return unit_hash(question_of(example.prompt) or "\n".join(sorted(example.answers)))
+
+
+def divide(
+    records: list[Record], held_out: float, draw: Callable[[Any], float] = draw_of
+) -> tuple[list[Record], list[Record]]:
+    """An epoch's records, and the held-out ones in an order of which any start is a fair sample."""
+    drawn = [(draw(record), record) for record in records]
+    train = [r for own, r in drawn if own >= held_out for _ in range(copies(r.weight, str(own)))]
+    return train, [record for own, record in sorted(drawn, key=lambda pair: pair[0]) if own < held_out]
 
 
 def copies(weight: float, text: str) -> int:

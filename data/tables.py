@@ -1,7 +1,7 @@
 """The rows of CSV, TSV, xlsx and Parquet files, as records.
 
 The header is the first row whose names make sense to the caller. That one test finds the separator, the
-sheet, and the end of any title rows.
+sheet, and the end of any title rows. In a table without one, the columns are numbered from 1.
 """
 
 import ast
@@ -42,9 +42,13 @@ def csv_records(file: IO[str], path: Path, is_header: HeaderTest) -> Iterator[tu
         for number, line in enumerate(itertools.islice(lines(), HEADER_ROWS), start=1)
         for separator in ",;\t|"
     ]
-    if not (header := _header([names for *_, names in candidates], is_header)):
-        return
-    skipped, separator, _ = next(candidate for candidate in candidates if candidate[2] is header)
+    by_separator = {s: [names for _, own, names in candidates if own == s] for s in "\t;|,"}
+    separator = max(by_separator, key=lambda own: _numbered(by_separator[own], is_header)[1])
+    skipped, header = 0, _numbered(by_separator[separator], is_header)[0]
+    if not header:
+        if not (header := _header([names for *_, names in candidates], is_header)):
+            return
+        skipped, separator, _ = next(candidate for candidate in candidates if candidate[2] is header)
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True, "strict": True}
     if separator == "\t" and _quotes_are_text(lines(skipped - 1), dialect):
         dialect["quoting"] = csv.QUOTE_NONE
@@ -123,7 +127,9 @@ def _sheet_records(
         )
     sheet = fitting[0] if fitting else max(shown, key=lambda sheet: len(top(sheet)))
     candidates = top(sheet)
-    if header := _header(candidates, is_header):
+    if header := _numbered(candidates, is_header)[0]:
+        yield from _records(header, rows(sheet))
+    elif header := _header(candidates, is_header):
         yield from _records(header, itertools.islice(rows(sheet), candidates.index(header) + 1, None))
 
 
@@ -154,6 +160,20 @@ def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
             yield where, record
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}). Is it whole?") from None
+
+
+def column_numbers(width: int) -> list[str]:
+    return [str(number) for number in range(1, width + 1)]
+
+
+def _numbered(rows: list[list[str]], is_header: HeaderTest) -> tuple[list[str] | None, int]:
+    """If the caller names columns by number and no row does: their numbers, and how many rows fit."""
+    widths = Counter(len(cells) for cells in rows if any(cells))
+    # A row of data may hold those numbers too, but it also holds a sentence.
+    if not widths or any(is_header(cells) and " " not in "".join(cells) for cells in rows):
+        return None, 0
+    width, count = widths.most_common(1)[0]
+    return (column_numbers(width), count) if is_header(column_numbers(width)) else (None, 0)
 
 
 def _header(candidates: list[list[str]], is_header: HeaderTest) -> list[str] | None:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import build_recipe, parse_overrides
-from trueup.configs.schema import ALIGNING, STAGES, Recipe
+from trueup.configs.schema import ALIGNING, ASIDE, STAGES, Recipe
 from trueup.configs.scorers import split_chat, split_function
+from trueup.data.cases import read_cases
 from trueup.data.layouts import STAGE_KINDS, read_examples
 from trueup.data.records import Account
 from trueup.data.sources import files_of, name_of
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from trueup.pipeline.preview import Contents, Outline
 
 KIND_STAGES = {"text": "pretrain", "sft": "sft", "preference": "reward", "prompts": "ppo"}
+KIND_STAGES |= {stage: stage for stage in ASIDE}
 
 
 def read_steps(recipe: Recipe, due: list[Step]) -> dict[str, "Contents"]:
@@ -49,17 +51,20 @@ def read_steps(recipe: Recipe, due: list[Step]) -> dict[str, "Contents"]:
 
 def check_steps(
     recipe: Recipe, contents: dict[str, "Contents"], start: str | None
-) -> tuple["Outline", dict[str, "Report"]]:
+) -> tuple["Outline | None", dict[str, "Report"]]:
     """Say what each stage will make of its data. This needs a tokenizer, whose import takes seconds."""
     from trueup.pipeline.preview import Outline, preview
 
-    outline = Outline.of(recipe, model_folder(start) if start else None)
+    folder = model_folder(start) if start else None
+    outline = Outline.of(recipe, folder) if folder or recipe.pretrain.data else None
     reports = {}
     for stage in reversed(contents):
         reports[stage] = preview(recipe, stage, contents[stage], outline, chats=has_input(recipe, "sft"))
         facts = reports[stage].facts
         say(
-            ("" if len(reports) > 1 else "Data\n") + f"  {stage:<9}" + f"\n{'':11}".join(summary_lines(facts))
+            ("" if len(reports) > 1 else "Data\n")
+            + f"  {stage:<8} "
+            + f"\n{'':11}".join(summary_lines(facts))
         )
         if facts.get("too_long_to_use") == 1:
             raise UserError(
@@ -116,6 +121,8 @@ def _read(recipe: Recipe, stage: str) -> "Contents":
             say("Reading the corpus. The first time, that takes some minutes for each gigabyte.")
         return open_corpus(recipe)
     account = Account()
+    if stage in ASIDE:
+        return read_cases(recipe.data_of(stage), account, labelled=stage == "finetune"), account
     return read_examples(recipe.data_of(stage) + recipe.feedback_of(stage), STAGE_KINDS[stage], account)[
         0
     ], account

@@ -10,13 +10,15 @@ from trueup.stages.engine.terminal import console, printable
 Facts = dict[str, Any]
 
 _UNITS = {"text": "documents", "sft": "chats", "preference": "pairs", "prompts": "prompts"}
+_UNITS |= {"finetune": "labelled texts", "translate": "pairs"}
 _FATES = {
     "without_oldest_turns": "lose their oldest turns",
     "with_cut_answer": "have an answer cut",
+    "with_cut_text": "have a text cut",
     "too_long_to_use": "are too long to use",
     "in_several_windows": "take several sequences",
 }
-PIECE_CHARACTERS = 300
+PIECE_CHARACTERS, CLASSES_SHOWN = 300, 8
 
 
 def summary_lines(facts: Facts) -> list[str]:
@@ -24,6 +26,7 @@ def summary_lines(facts: Facts) -> list[str]:
     rows = _rows(facts)
     lines = [f"{rows['usable']}, as {next(iter(facts['layouts']))}"]
     unusual = {
+        "task": "task" in facts,
         "encoding": set(facts["encodings"]) - {"utf-8"},
         "dropped": facts["dropped"],
         "malformed": facts["first_malformed"],
@@ -63,6 +66,12 @@ def print_check(facts: Facts) -> None:
             screen.print(line)
 
 
+def _task(facts: Facts) -> str:
+    classes = [f"{name} ({count:,})" for name, count in facts["classes"].items()]
+    listed = ", ".join(classes[:CLASSES_SHOWN]) + ", ..." * (len(classes) > CLASSES_SHOWN)
+    return facts["task"] + (f" into {listed}" if classes else ", as a grade" * facts["graded"])
+
+
 def _rows(facts: Facts) -> dict[str, str]:
     unit, several = _UNITS[facts["kind"]], len(facts["layouts"]) > 1
     sample = f" (in a sample of {facts['sampled']:,})" if facts["sampled"] < facts["records"] else ""
@@ -75,6 +84,7 @@ def _rows(facts: Facts) -> dict[str, str]:
         "not used": ", ".join(facts["ignored_fields"]),
         "encoding": ", ".join(facts["encodings"]),
         "usable": f"{facts['records']:,} {unit} from {facts['read']:,} records",
+        "task": "task" in facts and _task(facts),
         "dropped": ", ".join(f"{count:,} {reason}" for reason, count in facts["dropped"].items()) or "none",
         "malformed": facts["first_malformed"] and f"first at {facts['first_malformed']}",
         "repeats": f"{facts['duplicates']:,} duplicates",

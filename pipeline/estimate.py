@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from trueup.configs.schema import ALIGNING, Recipe
+from trueup.configs.schema import ALIGNING, Finetune, Recipe, Translate
 from trueup.configs.scorers import split_function
 from trueup.data.examples import Example
 from trueup.data.layouts import read_examples
@@ -17,13 +17,13 @@ from trueup.data.report import Report
 from trueup.data.splits import divide, prompt_key
 from trueup.pipeline.plan import Step, has_input
 from trueup.pipeline.preview import Outline
-from trueup.stages import pretrain, reward, sft
+from trueup.stages import finetune, pretrain, reward, sft, translate
 from trueup.stages.engine import guard, rankings, tuning, verdict
 from trueup.stages.engine.hardware import pick_device
-from trueup.stages.engine.models import as_network
+from trueup.stages.engine.models import as_network, as_translator
 from trueup.stages.engine.network import Network
 from trueup.stages.engine.packing import pack
-from trueup.stages.engine.rehearsal import rehearse, shallow_model
+from trueup.stages.engine.rehearsal import rehearse, seconds_of, shallow_model
 from trueup.stages.engine.sampler import MOST_ROWS, rows_that_fit
 
 # What a rehearsal on two layers leaves out: the optimizer, and weights that do not stay in a cache.
@@ -60,6 +60,14 @@ class Sampling:
 
 
 def estimate_steps(
+    recipe: Recipe, due: list[Step], outline: Outline | None, reports: dict[str, Report]
+) -> dict[str, Estimate]:
+    decoders = [step for step in due if step.stage != "translate"]
+    estimates = _of_decoders(recipe, decoders, outline, reports) if decoders and outline else {}
+    return estimates | ({"translate": _translate(recipe, reports["translate"])} if due != decoders else {})
+
+
+def _of_decoders(
     recipe: Recipe, due: list[Step], outline: Outline, reports: dict[str, Report]
 ) -> dict[str, Estimate]:
     codec = outline.codec(chats=has_input(recipe, "sft"))
@@ -125,6 +133,8 @@ def _work(recipe: Recipe, step: Step, reports: dict[str, Report], network: Netwo
             )
         case "reward":
             return _reward(recipe, reports.get("reward"), network)
+        case "finetune":
+            return _finetune(recipe, reports["finetune"])
         case "dpo":
             return _dpo(recipe, reports.get("dpo"), network, scoring)
     return _online(recipe, step.stage, _sampling(recipe, step.stage, network), scoring)
@@ -158,6 +168,49 @@ def _sft(recipe: Recipe, report: Report) -> Work:
         0,
         measured * taught,
         trained * taught,
+    )
+
+
+def _steps(config: Finetune | Translate, report: Report) -> int:
+    per_epoch = math.ceil(report.facts["training_records"] / config.batch_size)
+    return tuning.step_count(config, per_epoch, config.epochs)
+
+
+def _finetune(recipe: Recipe, report: Report) -> Work:
+    config, facts = recipe.finetune, report.facts
+    own = facts["tokens_per_record"]
+    trained = _steps(config, report) * config.batch_size * own
+    return Work(
+        own / facts["sequences_per_record"],
+        config.batch_size * own,
+        min(facts["records"] * recipe.held_out, finetune.MOST_HELD_OUT) * own,
+        trained,
+        train_logits=trained if config.lm_weight else 0,
+    )
+
+
+def _translate(recipe: Recipe, report: Report) -> Estimate:
+    """An encoder-decoder is rehearsed whole, on as many sentences of the mean length as one forward takes."""
+    config, tokens = recipe.translate, report.facts["tokens_per_record"]
+    model = translate.new_model(recipe, report.tokenizer)
+    network = as_translator(model, report.tokenizer, pick_device(recipe.device), recipe.precision)
+    count, ids = (
+        min(math.ceil(network.token_budget / tokens), config.batch_size),
+        np.ones(round(tokens / 2), np.int32),
+    )
+    model.train()
+
+    def learn() -> torch.Tensor:
+        loss = translate.smoothed_loss(network, [translate.Sentence(ids, ids)] * count, 0.1)["loss"]
+        loss.backward()
+        return loss
+
+    # Searching for a held-out sentence costs about as much as learning one for each beam.
+    searched = min(report.facts["records"] * recipe.held_out, translate.MOST_HELD_OUT) * config.beams
+    return Estimate(
+        OVERHEAD * seconds_of(learn) / count * (_steps(config, report) * config.batch_size + searched),
+        0.7e9 + 16 * network.size + count * tokens * network.activation_bytes * config.size,
+        4 * network.size,
     )
 
 

@@ -1,49 +1,112 @@
-"""`trueup eval`: perplexity beside Markov chains, LAMBADA, and multiple choice by likelihood."""
+"""`trueup eval`: how likely a model finds texts and right answers, and how good its own answers are."""
 
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from trueup.configs.errors import UserError
-from trueup.configs.recipe import build_recipe, parse_overrides
-from trueup.configs.sources import Source
+from trueup.configs.recipe import sources_in
+from trueup.configs.sources import Reading, Source
 from trueup.data import tasks
+from trueup.data.cases import read_cases
 from trueup.data.documents import read_documents
 from trueup.data.grams import in_batches
+from trueup.data.records import Account
 from trueup.data.tokenizer import start_of_text
+from trueup.pipeline import predict
 from trueup.pipeline.differences import shown
 from trueup.pipeline.policies import find_policy, manifest_of, open_policy
+from trueup.stages.engine.classifying import answers, task_scores
 from trueup.stages.engine.forward import infer
 from trueup.stages.engine.frozen import frozen_copy
 from trueup.stages.engine.language import Text
 from trueup.stages.engine.likelihood import continuations, logprobs_and_hits, plain_ids, sliding_windows
 from trueup.stages.engine.markov import ORDERS, Chains
 from trueup.stages.engine.network import DEFAULT_MAX_LENGTH, Network
+from trueup.stages.engine.overlap import answer_scores, summary_scores, translation_scores
 from trueup.stages.engine.statistics import margin
 from trueup.stages.engine.terminal import progress
 
 PROBLEMS = {"lambada": tasks.last_word, "multiple-choice": tasks.choice}
+WRITTEN = {"translation": translation_scores, "summary": summary_scores, "answer": answer_scores}
 CHUNK = 256
 MARKOV_TOKENS = 2_000_000  # that the chains learn from; their counts take 200 bytes a token
 
 
 def evaluate(
-    name: str, task: str, data: str, train: str | None, max_length: int | None, as_json: bool
+    name: str,
+    task: str,
+    data: str,
+    *,
+    train: str | None,
+    max_length: int | None,
+    examples: str | None,
+    shots: int | None,
+    as_json: bool,
 ) -> None:
-    if task not in ("perplexity", *PROBLEMS):
-        raise UserError(f"--task {task} is not known. Choose from perplexity, {', '.join(PROBLEMS)}.")
+    if task not in (known := ("perplexity", *PROBLEMS, *predict.TASKS)):
+        raise UserError(f"--task {task} is not known. Choose from {', '.join(known)}.")
     if task != "perplexity" and (train or max_length):
         raise UserError("--train and --max-length go with --task perplexity. Leave them out.")
-    folder, sources = find_policy(name), _sources(data)
+    if task in WRITTEN:
+        metrics = _of_writing(name, task, data, examples, shots)
+    else:
+        predict.refuse_examples(examples, shots)
+        metrics = (
+            _of_labels(name, data)
+            if task == "labels"
+            else _of_likelihood(name, task, data, train, max_length)
+        )
+    print(
+        json.dumps(metrics)
+        if as_json
+        else "\n".join(f"{key:<26}{shown(own)}" for key, own in metrics.items())
+    )
+
+
+def _of_labels(name: str, data: str) -> dict[str, Any]:
+    folder, _ = predict.find_model(name, "labels")
+    trained = Reading(columns=(manifest_of(folder) or {"config": {}})["config"].get("columns"))
+    cases = read_cases(trained.sources(list(sources_in(data, "finetune"))), Account(), labelled=True)
+    network, task = predict.open_classifier(folder)
+    task.check(cases)
+    list(map(task.target, cases))  # an unknown label is found before the work
+    given, timing = _in_parts(partial(answers, network, task), cases)
+    return task_scores(task, cases, given) | timing
+
+
+def _of_writing(name: str, task: str, data: str, examples: str | None, shots: int | None) -> dict[str, Any]:
+    folder, _ = predict.find_model(name, task)
+    cases = read_cases(sources_in(data, "translate"), Account(), labelled=False)
+    write = predict.open_writer(folder, task, examples, shots, cases)
+    cases.sort(key=lambda case: len(case.texts[0]))
+    written, timing = _in_parts(write, [case.texts[0] for case in cases])
+    return WRITTEN[task](written, [case.label for case in cases]) | timing
+
+
+def _in_parts(work: Callable[[list[Any]], list[Any]], items: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    started, results = time.perf_counter(), []
+    with progress("reading", len(items)) as advance:
+        for start in range(0, len(items), CHUNK):
+            results += work(items[start : start + CHUNK])
+            advance(len(results) - start)
+    return results, {"records": len(items), "seconds": time.perf_counter() - started}
+
+
+def _of_likelihood(
+    name: str, task: str, data: str, train: str | None, max_length: int | None
+) -> dict[str, Any]:
+    folder, sources = find_policy(name), sources_in(data, "pretrain")
     problems = tasks.read_problems(sources, PROBLEMS[task]) if task in PROBLEMS else []
     documents = [] if problems else [text for text, _ in read_documents(sources)]
     if not (problems or documents):
         raise UserError(f"{data} has no text. Give a file with some.")
-    taught = _sources(train) if train else []
+    taught = sources_in(train, "pretrain") if train else []
     network = frozen_copy(open_policy(folder, "fp32"))  # published figures are exact ones
     made = manifest_of(folder)
     if made and made["stage"] == "pretrain" and "model" not in made["inputs"]:
@@ -52,12 +115,7 @@ def evaluate(
     metrics = (
         _accuracy(network, problems) if problems else _perplexity(network, documents, taught, max_length)
     )
-    metrics["seconds"] = time.perf_counter() - started
-    print(
-        json.dumps(metrics)
-        if as_json
-        else "\n".join(f"{key:<26}{shown(own)}" for key, own in metrics.items())
-    )
+    return metrics | {"seconds": time.perf_counter() - started}
 
 
 def _accuracy(network: Network, problems: list[tasks.Problem]) -> dict[str, Any]:
@@ -113,17 +171,9 @@ def _perplexity(
 
 def _measure(network: Network, texts: list[Text]) -> Any:
     """(texts, 2): the log-probability of each one's targets, and whether all were the likeliest."""
-    rows = []
-    with progress("reading", len(texts)) as advance:
-        for start in range(0, len(texts), CHUNK):
-            own = texts[start : start + CHUNK]
-            found = infer(
-                network, logprobs_and_hits, [text.ids for text in own], [text.targets for text in own]
-            )
-            rows += [(float(values[:, 0].double().sum()), float(values[:, 1].all())) for values in found]
-            advance(len(own))
-    return np.array(rows)
 
+    def measure(own: list[Text]) -> list[tuple[float, float]]:
+        found = infer(network, logprobs_and_hits, [text.ids for text in own], [text.targets for text in own])
+        return [(float(values[:, 0].double().sum()), float(values[:, 1].all())) for values in found]
 
-def _sources(data: str) -> list[Source]:
-    return build_recipe(parse_overrides([f"pretrain.data={data}"])).data_of("pretrain")
+    return np.array(_in_parts(measure, texts)[0])

@@ -26,6 +26,8 @@ NEEDS = {
     "ppo": "a reward: set ppo.reward, or reward.data to train one",
     "dpo": "pairs: set dpo.data, or label.scorer to make some",
     "grpo": "a reward: set grpo.reward, or reward.data to train one",
+    "finetune": "labelled texts: set finetune.data",
+    "translate": "sentences with their translations: set translate.data",
 }
 
 
@@ -57,6 +59,8 @@ def has_input(recipe: Recipe, stage: str) -> bool:
         "ppo": recipe.ppo.reward or pairs,
         "dpo": recipe.dpo.data or pairs,
         "grpo": recipe.grpo.reward or recipe.ppo.reward or pairs,
+        "finetune": recipe.finetune.data,
+        "translate": recipe.translate.data,
     }
     return bool(found[stage]) and (stage not in ALIGNING or stage in recipe.methods)
 
@@ -130,6 +134,8 @@ def plan_steps(
 
 def _start(recipe: Recipe, stage: str) -> str | None:
     """The stage whose model this one starts from, if that is not `model` or a new one."""
+    if stage == "translate":
+        return None
     earlier = [name for name in ("pretrain", "sft") if STAGES.index(name) < STAGES.index(stage)]
     trained = [name for name in earlier if has_input(recipe, name)]
     if stage != "pretrain" and not trained and not recipe.model:
@@ -195,7 +201,7 @@ def _settings(recipe: Recipe, stage: str) -> dict[str, Any]:
         for key, value in own.items()
         if value is not None and key not in (*PATH_KEYS, *COLUMN_KEYS)
     }
-    if settings.get(f"{stage}.lora", stage in ("sft", "reward") and recipe.model):
+    if settings.get(f"{stage}.lora", stage in ("sft", "reward", "finetune") and recipe.model):
         settings["lora.rank"] = recipe.lora.rank
     return settings
 

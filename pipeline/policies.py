@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, read_settings
-from trueup.configs.schema import Precision
+from trueup.configs.schema import ASIDE, Precision
 from trueup.data.turns import Conversation
 from trueup.pipeline.run_folder import (
     BEGUN,
@@ -58,10 +58,16 @@ def find_policy(name: str) -> Path:
     if (path / SAVED_NAME).is_file():
         if policy := last_policy(path):
             return policy
+        if finished_stages(path).keys() & ASIDE:
+            raise UserError(f"{path} has only a model for one task. Use 'trueup predict' or 'trueup eval'.")
         raise UserError(
             f"{path} has no model that writes text yet. Finish one of {', '.join(POLICY_STAGES)} first."
         )
     if (manifest := manifest_of(path)) and manifest["stage"] not in POLICY_STAGES:
+        if manifest["stage"] in ASIDE:
+            raise UserError(
+                f"{path} is a model for one task. When finished, it is for 'trueup predict' or 'eval'."
+            )
         raise UserError(f"{path} is a {manifest['stage']} stage, which writes no text. Give its run folder.")
     return path if manifest else model_folder(str(path) if path.exists() else name)
 

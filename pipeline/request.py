@@ -1,9 +1,11 @@
 """From a command's arguments to a recipe and a run folder."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
+from trueup import data
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import (
     BUILT_IN,
@@ -16,6 +18,14 @@ from trueup.configs.recipe import (
 from trueup.configs.schema import Recipe
 from trueup.data.world import write_world
 from trueup.pipeline.run_folder import check_usable
+
+
+def _write_judge(folder: Path) -> None:
+    shutil.copyfile(Path(data.__file__).with_name("korean.py"), folder / "judge.py")
+
+
+# What a built-in recipe needs in its run folder, under its own name.
+SUPPLIES = {"demo": write_world, "korean": _write_judge}
 
 
 def resolve(arguments: list[str], out: Path | None, other: Path | None = None) -> tuple[Recipe, Path]:
@@ -35,18 +45,18 @@ def resolve(arguments: list[str], out: Path | None, other: Path | None = None) -
     built_in = source is not None and source.parent == BUILT_IN
     settings = read_settings(source, run if built_in else None) if source else {}
     recipe = build_recipe(settings | overrides)
-    if source == BUILT_IN / "demo.yaml" and not (run / "demo").exists():
-        _write_demo(run / "demo")
+    if source and built_in and source.stem in SUPPLIES and not (run / source.stem).exists():
+        _supply(run / source.stem)
     return recipe, run
 
 
-def _write_demo(folder: Path) -> None:
+def _supply(folder: Path) -> None:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch) / folder.name
             draft.mkdir()
-            write_world(draft)
+            SUPPLIES[folder.name](draft)
             draft.rename(folder)
     except OSError as error:
         if not folder.is_dir():  # otherwise another process of the same launch was first

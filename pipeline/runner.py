@@ -9,7 +9,7 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import is_run_folder, save_recipe
-from trueup.configs.schema import ALIGNING, STAGES, Recipe
+from trueup.configs.schema import ALIGNING, ASIDE, STAGES, Recipe
 from trueup.data import feedback
 from trueup.pipeline import run_folder
 from trueup.pipeline.check import check_steps, read_steps
@@ -153,12 +153,16 @@ def _print_plan(
     recipe: Recipe, run: Path, decisions: dict[str, str], idle: list[str], leftover: list[str]
 ) -> None:
     say(f"Plan for {run}")
+    # A run of the chain is not told of the stages beside it, nor the other way round.
+    unmentioned = STAGES if decisions.keys() & ASIDE else ASIDE
     for stage in STAGES:
         if stage in decisions:
-            say(f"  {stage:<9}{decisions[stage]}")
-        elif stage in leftover or (stage in idle and not _unwanted(recipe, stage)):
+            say(f"  {stage:<8} {decisions[stage]}")
+        elif stage in leftover or (
+            stage in idle and stage not in unmentioned and not _unwanted(recipe, stage)
+        ):
             cause = "not in align" if _unwanted(recipe, stage) else f"needs {NEEDS[stage]}"
-            say(f"  {stage:<9}skip: {cause}{'; its old result moves to .history' * (stage in leftover)}")
+            say(f"  {stage:<8} skip: {cause}{'; its old result moves to .history' * (stage in leftover)}")
     if recipe.feedback.waiting > 0:
         say(f"  {recipe.feedback.waiting:,} newer judgements wait until this unfinished run is through.")
     if recipe.zero and launched_processes() == 1:
@@ -185,7 +189,7 @@ def _print_estimates(recipe: Recipe, due: list[Step], *checked: Any) -> None:
     say("Estimates for one process on this machine")
     for stage, own in estimates.items():
         say(
-            f"  {stage:<9}{duration(own.seconds):>8}{own.memory / 1e9:>7.1f} GB of memory"
+            f"  {stage:<8} {duration(own.seconds):>8}{own.memory / 1e9:>7.1f} GB of memory"
             f"{own.disk / 1e6:>8,.0f} MB of disk"
         )
     say(f"  {'in all':<9}{duration(sum(own.seconds for own in estimates.values())):>8}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.configs.recipe import build_recipe, parse_overrides
+from trueup.configs.recipe import build_recipe, parse_overrides, sources_in
 from trueup.configs.scorers import Term, split_chat, terms_of
 from trueup.data.layouts import read_conversations
 from trueup.pipeline.run_folder import read_manifest
@@ -28,7 +28,7 @@ def score_file(name: str, data: str, as_json: bool) -> None:
 
 
 def groups_in(data: str) -> list[Group]:
-    sources = build_recipe(parse_overrides([f"reward.data={data}"])).data_of("reward")
+    sources = sources_in(data, "reward")
     records = read_conversations([source.model_copy(update={"skip_malformed": False}) for source in sources])
     return [Group(*record) for record in records]
 

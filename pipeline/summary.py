@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.table import Table
 
-from trueup.configs.schema import ALIGNING
+from trueup.configs.schema import ALIGNING, ASIDE
 from trueup.pipeline.run_folder import REPORT, Manifest, finished_stages, is_report, last_policy
 from trueup.stages.engine.terminal import console, printable
 
@@ -30,6 +30,12 @@ def achievement(manifest: Manifest) -> str:
             return f"{metrics['pairs']:,} pairs from {metrics['prompts']:,} prompts"
         case "reward" if metrics["accuracy"] is not None:
             return "\n".join(_preferences(metrics) + _probes(metrics))
+        case "finetune" if "mean_error" in metrics:
+            return f"held-out Pearson {metrics['pearson'] or 0:.3f}, mean error {metrics['mean_error']:.2f}"
+        case "finetune" if "accuracy" in metrics:
+            return _labels(metrics)
+        case "translate" if metrics["bleu"] is not None:
+            return f"held-out BLEU {metrics['bleu']:.1f}, chrF {metrics['chrf']:.1f}"
         case stage if stage in ALIGNING:
             return "\n".join(_aligning(stage, metrics))
     return NOT_MEASURED
@@ -66,10 +72,22 @@ def _change(metrics: dict[str, Any], name: str) -> str:
     return f"{metrics[name]:.3f}" if before is None else f"{before:.3f} -> {metrics[name]:.3f}"
 
 
+def _accuracy(metrics: dict[str, Any]) -> str:
+    margin = "" if metrics["accuracy_margin"] is None else f" ± {metrics['accuracy_margin']:.1%}"
+    return f"{metrics['accuracy']:.1%}{margin}"
+
+
+def _labels(metrics: dict[str, Any]) -> str:
+    matthews = f", Matthews {metrics['matthews']:.3f}" if "matthews" in metrics else ""
+    return (
+        f"held-out accuracy {_accuracy(metrics)}{matthews}\n"
+        f"the commonest answer alone gets {metrics['majority_accuracy']:.1%}"
+    )
+
+
 def _preferences(metrics: dict[str, Any]) -> list[str]:
     def accuracy(own: dict[str, Any]) -> str:
-        margin = "" if own["accuracy_margin"] is None else f" ± {own['accuracy_margin']:.1%}"
-        return f"{own['accuracy']:.1%}{margin} on {own['held_out_pairs']:,}"
+        return f"{_accuracy(own)} on {own['held_out_pairs']:,}"
 
     longer = metrics["longer_wins_accuracy"]
     lines = [
@@ -166,26 +184,32 @@ def print_summary(run: Path) -> None:
     screen.print(stage_table(manifests))
     policy = last_policy(run)
     stage = policy.name if policy else ""
-    for sample in manifests[stage]["metrics"]["samples"][:SAMPLES_SHOWN] if stage in ALIGNING else ():
-        table = Table(box=None, pad_edge=False, show_header=False)
-        for title, key in (("Prompt", "prompt"), ("SFT", "sft"), (stage.upper(), stage)):
-            text = " ".join(sample[key].split())
-            table.add_row(title, printable(text if len(text) <= 200 else text[:200] + "..."))
-        screen.print()
-        screen.print(table)
+    titles = {stage: {"prompt": "Prompt", "sft": "SFT", stage: stage.upper()}} if stage in ALIGNING else {}
+    if "translate" in manifests:
+        titles["translate"] = {key: key.title() for key in ("source", "reference", "translation")}
+    for name, own in titles.items():
+        for sample in manifests[name]["metrics"].get("samples", ())[:SAMPLES_SHOWN]:
+            table = Table(box=None, pad_edge=False, show_header=False)
+            for key, title in own.items():
+                text = " ".join(sample[key].split())
+                table.add_row(title, printable(text if len(text) <= 200 else text[:200] + "..."))
+            screen.print()
+            screen.print(table)
     screen.print()
     if is_report(run / REPORT):
         screen.print(printable(f"Report: {_short(run / REPORT)}"), soft_wrap=True)
     if policy:
-        screen.print(printable(f"Chat with it: {_chat_command(run)}"), soft_wrap=True)
+        screen.print(printable(f"Chat with it: {_command('chat', run)}"), soft_wrap=True)
+    for name in filter(manifests.__contains__, ASIDE):
+        screen.print(printable(f"Use it: {_command('predict', run / name)} TEXT"), soft_wrap=True)
 
 
 def _short(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _chat_command(run: Path) -> str:
+def _command(name: str, folder: Path) -> str:
     # After `make run` the program is in a virtual environment that was never activated.
     program = "trueup" if shutil.which("trueup") else _short(Path(sysconfig.get_path("scripts")) / "trueup")
-    words = [program, "chat", _short(run)]
+    words = [program, name, _short(folder)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

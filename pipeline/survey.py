@@ -177,8 +177,8 @@ def _model_facts(folder: Path) -> dict[str, Any]:
 
     config, adapter = content("config.json"), content("adapter/adapter_config.json", "adapter_config.json")
     shape = {
-        "layers": ("num_hidden_layers", "n_layer"),
-        "width": ("hidden_size", "n_embd"),
+        "layers": ("num_hidden_layers", "n_layer", "decoder_layers"),
+        "width": ("hidden_size", "n_embd", "d_model"),
         "vocabulary": ("vocab_size",),
     }
     model = {"type": config.get("model_type")} | {

@@ -17,7 +17,7 @@ from trueup.stages.engine.evidence import measure_preferences
 from trueup.stages.engine.hardware import spread
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.models import load_policy, new_reward_model
-from trueup.stages.engine.network import Network
+from trueup.stages.engine.network import Network, head_of
 from trueup.stages.engine.rankings import Ranking, divided_rankings, preference_loss
 from trueup.stages.engine.scorers import RewardModel, head_scores, last_tokens
 from trueup.stages.engine.statistics import mean
@@ -34,7 +34,7 @@ def run(job: Job) -> Result:
     train, held_out = divided_rankings(job, examples, network.codec, length, counts)
 
     derived = tuning.make_trainable(job, network, rate_share=0.5)
-    network.model.score.requires_grad_(True)
+    head_of(network.model).requires_grad_(True)
     timing, schedule = tuning.supervise(
         job,
         network,

@@ -47,6 +47,8 @@ ARCHITECTURES = {
     "granite": GROUPED | {"logits_scaling": 4.0, "attention_multiplier": 0.7, "residual_multiplier": 0.5},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "phi": {"intermediate_size": 64},  # its output layer has a bias
+    "opt": {"ffn_dim": 64, "do_layer_norm_before": False, "activation_function": "gelu", "init_std": 0.2},
+    "ctrl": {"dff": 64},
 }
 
 
@@ -80,7 +82,11 @@ def assistant(text):
 
 
 def write_jsonl(path, records):
-    path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), encoding="utf-8")
+    return write_lines(path, (json.dumps(record, ensure_ascii=False) for record in records))
+
+
+def write_lines(path, lines):
+    path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
     return path
 
 

@@ -15,6 +15,12 @@ from trueup.pipeline.rounds import people, people_lines
 from trueup.pipeline.run_folder import Manifest, find_result, read_manifest
 from trueup.pipeline.summary import achievement
 
+# Of the stages whose models do not continue text.
+PIPELINE_TAGS = {
+    "reward": "text-classification",
+    "finetune": "text-classification",
+    "translate": "translation",
+}
 _SOURCES = ("data", "pretrain_data", "scorer", "reward", "judge")
 _SETTINGS = ("steps", "batch_size", "learning_rate", "lora", "kl_target", "beta", "seed")
 
@@ -23,13 +29,12 @@ def model_card(folder: Path, title: str) -> str:
     run, lineage = run_of(folder), _lineage(folder)
     last = lineage[-1] if lineage else None
     base = next((own["config"]["model"] for own in lineage if "model" in own["inputs"]), None)
-    scores = bool(last and last["stage"] == "reward")
     datasets = {
         hub[0] for own in lineage for name in _names(own["config"].get("data")) if (hub := hub_dataset(name))
     }
     header = {
         "library_name": "transformers",
-        "pipeline_tag": "text-classification" if scores else "text-generation",
+        "pipeline_tag": PIPELINE_TAGS.get(last["stage"] if last else "", "text-generation"),
         "tags": ["trueup", *(own["stage"] for own in lineage)],
         "base_model": base if base and not Path(base).is_absolute() else None,
         "datasets": sorted(datasets) or None,

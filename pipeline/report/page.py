@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import PATH_KEYS, SAVED_NAME, build_recipe, read_settings, settings_of
-from trueup.configs.schema import ALIGNING, describe_keys
+from trueup.configs.schema import ALIGNING, ASIDE, describe_keys
 from trueup.pipeline import summary
 from trueup.pipeline.curves import curve, curve_names
 from trueup.pipeline.differences import differences, shown
@@ -97,6 +97,7 @@ def _run(folder: Path, name: str, alone: bool) -> dict[str, Any]:
         "stages": items,
         "manifests": {stage: item.manifest for stage, item in done.items()},
         "aligned": [done[stage] for stage in ALIGNING if stage in done],
+        "aside": [done[stage] for stage in ASIDE if stage in done],
         "edges": [
             (rows[p], row)
             for row, item in enumerate(items)

@@ -26,7 +26,8 @@ def choose_forward(network: Network) -> None:
     ids[1, :5] = ids[0, :5]
     batch = torch.as_tensor(ids, dtype=torch.int64, device=network.device)
     seen: list[Tensor] = []
-    hook = model.base_model.register_forward_hook(lambda *call: seen.append(call[2].last_hidden_state))
+    body = getattr(model.base_model, "decoder", model.base_model)  # OPT calls that directly
+    hook = body.register_forward_hook(lambda *call: seen.append(call[2].last_hidden_state))
     logits = model(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False).logits
     hook.remove()
 

@@ -38,6 +38,11 @@ def token_logprobs(
     """(targets,) log-probabilities of the tokens at each sequence's `targets`, given those before them."""
     hidden = hidden_states(network, [ids[:-1] for ids in sequences], [places - 1 for places in targets])
     tokens = np.concatenate([ids[places] for ids, places in zip(sequences, targets, strict=True)])
+    return next_logprobs(network, hidden, tokens, temperature)
+
+
+def next_logprobs(network: Network, hidden: Tensor, tokens: Tokens, temperature: float = 1.0) -> Tensor:
+    """(tokens,) log-probabilities that each of the (tokens, width) hidden states gives its token."""
     chosen = torch.as_tensor(tokens, dtype=torch.int64, device=hidden.device)
     if spare := -len(tokens) % network.row_multiple:
         hidden, chosen = F.pad(hidden, (0, 0, 0, spare)), F.pad(chosen, (0, spare))

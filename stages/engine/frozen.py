@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trueup.stages.engine.adapters import LINEAR, merged_weight
 from trueup.stages.engine.blocks import Projection, read_blocks
-from trueup.stages.engine.network import Network
+from trueup.stages.engine.network import HEADS, Network
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
@@ -59,7 +59,7 @@ def frozen_copy(network: Network) -> Network:
     blocks = read_blocks(model.base_model, join) if network.own_blocks else None
     if network.packed:  # other models may read their layers' weights directly
         for name, module in model.named_modules():
-            taken = id(module) in memo or "lora_" in name or "base_layer" in name or name == "score"
+            taken = id(module) in memo or "lora_" in name or "base_layer" in name or name in HEADS
             if not taken and isinstance(getattr(module, "base_layer", module), LINEAR):
                 memo[id(module)] = FrozenLinear(*merged_weight(module), network.dtype)
     return replace(network, model=copy.deepcopy(model, memo), adapter=None, frozen_blocks=blocks)

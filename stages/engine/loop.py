@@ -48,19 +48,20 @@ def fit(
     steps: int,
     *,
     carried: Mapping[str, Carried] | None = None,
-    warmup: float = 0.05,
+    rates: Callable[[int], float] | None = None,
     shown: Sequence[str] = ("loss",),
 ) -> dict[str, Any]:
     """Make up to `steps` updates, going on from the last checkpoint. Returns their number and their time.
 
     `batches(n)` gives those that follow the first n. With `carried`, they may depend on the network.
+    `rates` gives each step's share of the peak learning rate.
     """
     checkpoints, carried = job.checkpoints, carried or {}
     if checkpoints.last:
         network.load_weights(checkpoints.read("weights"))
         for name, own in carried.items():
             own.restore(checkpoints.read(name))
-    done = checkpoints.step
+    done, rates = checkpoints.step, rates or partial(rate_factor, steps=steps, warmup=0.05)
     with checkpoints.running(job.folder / METRICS_FILE):
         if not checkpoints.finished:
             with (
@@ -71,7 +72,7 @@ def fit(
                 states = partial(_states, job, network, carried, updater)
                 for step, batch in zip(range(done, steps), batches(done), strict=False):
                     goals = [Goal(batch.items, loss), *batch.mixed]
-                    line = updater.update(goals, rate_factor(step, steps, warmup))
+                    line = updater.update(goals, rates(step))
                     if not math.isfinite(line["gradient_norm"]):
                         if not carried and not updater.sharded:  # nothing has moved on since the last update
                             checkpoints.save(done, states)

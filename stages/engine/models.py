@@ -28,7 +28,7 @@ from trueup.data.tokenizer import (
 )
 from trueup.stages.engine.compatibility import choose_forward
 from trueup.stages.engine.hardware import pick_dtype, release_memory
-from trueup.stages.engine.network import Network
+from trueup.stages.engine.network import HEADS, Network, head_of
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -68,7 +68,7 @@ def load_stock(kind: Any, folder: Path, *, new_head: bool = False, **options: An
             output_loading_info=True,
         )
         tokenizer = load_tokenizer(folder)
-    missing = [name for name in report["missing_keys"] if not (new_head and name.startswith("score."))]
+    missing = [name for name in report["missing_keys"] if not (new_head and name.partition(".")[0] in HEADS)]
     if missing:
         role = "a language model" if kind is AutoModelForCausalLM else "a reward model or classifier"
         raise UserError(
@@ -91,14 +91,26 @@ def as_network(
     return network
 
 
+def as_translator(model: Any, tokenizer: Any, device: torch.device, precision: Precision) -> Network:
+    """An encoder-decoder. It stays on the stock forward, in padded batches."""
+    dtype = pick_dtype(precision, device, model.config.hidden_size)
+    if (
+        device.type == "cpu"
+    ):  # there, plain products train a quarter faster on sentences than the fused kernel
+        model.set_attn_implementation("eager")
+    return Network(model.to(device).eval(), ChatCodec(tokenizer), dtype)
+
+
 def load_policy(folder: Path, device: torch.device, precision: Precision) -> Network:
     return as_network(*load_stock(AutoModelForCausalLM, folder), device, precision, folder)
 
 
 def blank_policy(folder: Path, device: torch.device, precision: Precision) -> Network:
-    """A model with random weights, from what `save_outline` wrote."""
+    """A model with random weights, from its config and tokenizer."""
     config, tokenizer = load_outline(folder)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", trust_remote_code=False)
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+    )
     return as_network(model, tokenizer, device, precision)
 
 
@@ -110,9 +122,9 @@ def save_outline(network: Network, folder: Path) -> None:
 def new_reward_model(folder: Path, device: torch.device, precision: Precision) -> Network:
     """A language model's body under a scalar head that starts at zero."""
     model, tokenizer = load_stock(AutoModelForSequenceClassification, folder, new_head=True, num_labels=1)
-    nn.init.zeros_(model.score.weight)
+    nn.init.zeros_(head_of(model).weight)
     prepare_for_scoring(tokenizer, ChatCodec(tokenizer).end_of_turn)
-    _fit_embeddings(model, tokenizer)
+    fit_embeddings(model, tokenizer)
     model.config.pad_token_id = tokenizer.pad_token_id
     return as_network(model, tokenizer, device, precision, folder)
 
@@ -124,7 +136,7 @@ def teach_turn_tokens(network: Network) -> list[int]:
     if has_chat_template(tokenizer):
         return []
     start, end = add_chat_template(tokenizer)
-    _fit_embeddings(model, tokenizer)
+    fit_embeddings(model, tokenizer)
     # The model already knows when a text is over, so the end of a turn starts out as that.
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight[end] = layer.weight[tokenizer.eos_token_id]
@@ -151,7 +163,14 @@ def save_model(network: Network, folder: Path) -> None:
     codec.tokenizer.chat_template = template
 
 
-def _fit_embeddings(model: Any, tokenizer: Any) -> None:
+def save_plain(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write a classifier or a translator, which reads plain text and has no template."""
+    model.save_pretrained(folder)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+
+
+def fit_embeddings(model: Any, tokenizer: Any) -> None:
     known = model.get_input_embeddings().weight.shape[0]
     if len(tokenizer) > known:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

@@ -11,10 +11,20 @@ from trueup.stages.engine.attention import IMPLEMENTATION
 from trueup.stages.engine.blocks import Block
 
 DEFAULT_MAX_LENGTH = 2048
+HEADS = ("score", "classifier")  # the second is CTRL's name for it
 
 
 def context_of(config: Any) -> int:
     return getattr(config, "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
+
+
+def head_name(model: Any) -> str:
+    """Of a classifier's linear head."""
+    return next(name for name in HEADS if hasattr(model, name))
+
+
+def head_of(model: Any) -> Any:
+    return getattr(model, head_name(model))
 
 
 @dataclass

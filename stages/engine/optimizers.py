@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 CLIP = 1.0  # the most that an optimizer's gradient may measure
+MUON_RATE = 0.02
+ADAMW_RATE = 3e-3  # in Muon's place, at width 128
 
 
 def default_rate(size: int, lora: bool) -> float:
@@ -23,6 +25,33 @@ def default_rate(size: int, lora: bool) -> float:
 def adamw(parameters: Iterable[Any], rate: float) -> torch.optim.AdamW:
     trained = [item for item in parameters if isinstance(item, dict) or item.requires_grad]
     return torch.optim.AdamW(trained, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+
+
+def scratch_optimizers(
+    model: Any, rate: float, dtype: torch.dtype, *, sharded: bool
+) -> list[torch.optim.Optimizer]:
+    """Muon for the blocks' matrices and AdamW for the rest. `rate` is Muon's, and scales the others.
+
+    Muon needs whole matrices, so under ZeRO AdamW takes those too.
+    """
+    scale, narrow = rate / MUON_RATE, 128 / model.config.hidden_size
+    head = model.get_output_embeddings().weight
+    tables = {module.weight: None for module in model.modules() if isinstance(module, nn.Embedding)}
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    matrices = [w for w in trained if w.ndim == 2 and w not in tables and w is not head]
+    # Embeddings that are also the output layer start small, and take that layer's rate.
+    tied = head in tables
+    groups = [
+        *([] if tied else [{"params": list(tables), "lr": 0.15 * scale}]),
+        {
+            "params": [w for w in trained if w in tables] if tied else [head],
+            "lr": 0.008 * scale * narrow**0.5,
+        },
+        {"params": [weight for weight in trained if weight.ndim == 1], "lr": 0.008 * scale},
+    ]
+    if sharded:
+        return [adamw([{"params": matrices, "lr": ADAMW_RATE * scale * narrow}, *groups], rate)]
+    return [Muon(matrices, rate, dtype), adamw(groups, rate)]
 
 
 def moments(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> list[dict[str, Tensor]]:

@@ -60,15 +60,15 @@ def rehearse(network: Network, depth: int, length: int, tokens: int, rows: int, 
         return loss
 
     with torch.no_grad():
-        read, read_logits = _seconds(body), _seconds(logits)
+        read, read_logits = seconds_of(body), seconds_of(logits)
         frozen = frozen_copy(network)
         cache = SlotCache(frozen) if frozen.packed else PaddedCache(frozen)
         start = min(length, network.context - 8)
         cache.extend([sequences[0][:start]] * rows, start + 8)
-        decode = _seconds(lambda: cache.advance(targets[:1].repeat(rows)).sum())
+        decode = seconds_of(lambda: cache.advance(targets[:1].repeat(rows)).sum())
     if rank:
         add_adapters(network, rank)
-    train, train_logits = _seconds(lambda: trained(body)), _seconds(lambda: trained(logits))
+    train, train_logits = seconds_of(lambda: trained(body)), seconds_of(lambda: trained(logits))
     return Costs(
         read * deeper / count,
         train * deeper / count,
@@ -78,7 +78,7 @@ def rehearse(network: Network, depth: int, length: int, tokens: int, rows: int, 
     )
 
 
-def _seconds(work: Callable[[], torch.Tensor]) -> float:
+def seconds_of(work: Callable[[], torch.Tensor]) -> float:
     """The better of two runs after a first, which pays for setting things up."""
     times = []
     for _ in range(3):

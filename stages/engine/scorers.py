@@ -18,7 +18,7 @@ from trueup.stages.engine.forward import hidden_states, infer, token_logprobs
 from trueup.stages.engine.frozen import frozen_copy
 from trueup.stages.engine.judges import LETTERS, Ask, Duel
 from trueup.stages.engine.models import as_network, load_policy, load_stock
-from trueup.stages.engine.network import Network
+from trueup.stages.engine.network import Network, head_of
 from trueup.stages.engine.packing import Indices
 
 
@@ -55,7 +55,7 @@ def ask_model(folder: Path, device: torch.device, precision: Precision) -> Ask:
 
 def head_scores(network: Network, sequences: Sequence[Tokens], wanted: Sequence[Indices]) -> Tensor:
     """(positions,) outputs of a reward model's head, before calibration."""
-    return network.model.score(hidden_states(network, sequences, wanted))[:, 0]
+    return head_of(network.model)(hidden_states(network, sequences, wanted))[:, 0]
 
 
 def last_tokens(sequences: Sequence[Tokens]) -> list[Indices]:
@@ -89,7 +89,7 @@ class RewardModel:
         wanted = [np.arange(start, len(ids)) for ids, start in zip(sequences, starts, strict=True)]
         states = infer(self.network, hidden_states, sequences, wanted)
         last = torch.stack([rows[-1] for rows in states]).to(self.network.device)
-        return (self.network.model.score(last)[:, 0] - self.offset).tolist(), states
+        return (head_of(self.network.model)(last)[:, 0] - self.offset).tolist(), states
 
     def reads_ids_of(self, codec: ChatCodec, max_length: int) -> bool:
         """Whether a policy's ids mean the same here. Equal vocabulary sizes would prove nothing."""

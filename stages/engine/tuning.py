@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import Recipe, Training
+from trueup.configs.schema import Learning, Recipe
 from trueup.stages.engine.adapters import add_adapters, merge_adapters
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.loop import Batch, fit, shuffled_batches
 from trueup.stages.engine.models import save_model
 from trueup.stages.engine.network import DEFAULT_MAX_LENGTH, Network
-from trueup.stages.engine.optimizers import adamw, default_rate
+from trueup.stages.engine.optimizers import adamw, default_rate, rate_factor
 from trueup.stages.engine.updates import Item, Loss
 
 LORA_FROM_PARAMETERS = 50_000_000
@@ -29,7 +29,8 @@ def max_length(recipe: Recipe, stage: str, context: int, default: int = DEFAULT_
 
 def uses_lora(recipe: Recipe, stage: str, size: int) -> bool:
     wanted: bool | None = getattr(recipe, stage).lora
-    by_default = stage != "pretrain" and bool(recipe.model) and size >= LORA_FROM_PARAMETERS
+    adapts = recipe.finetune.pretrained if stage == "finetune" else stage != "pretrain"
+    by_default = adapts and bool(recipe.model) and size >= LORA_FROM_PARAMETERS
     return by_default if wanted is None else wanted
 
 
@@ -48,7 +49,7 @@ def make_trainable(
     }
 
 
-def step_count(config: Training, per_epoch: int, default_epochs: float) -> int:
+def step_count(config: Learning, per_epoch: int, default_epochs: float) -> int:
     return config.steps or math.ceil((config.epochs or default_epochs) * per_epoch)
 
 
@@ -56,7 +57,7 @@ def schedule(
     job: Job, items: Sequence[Item], default_epochs: float, size: Callable[[Item], int] | None = None
 ) -> tuple[Callable[[int], Iterator[Batch[Item]]], dict[str, Any]]:
     """A fixed set of items as batches from any step on, and the `steps` and `epochs` to run."""
-    config: Training = job.config
+    config: Learning = job.config
 
     def places(item: Item) -> int:
         return min(size(item), config.batch_size) if size else 1
@@ -82,7 +83,8 @@ def supervise(
     """Train on a fixed set of items. Returns the loop's metrics, and the `steps` and `epochs` that it ran."""
     batches, length = schedule(job, items, default_epochs, size)
     optimizers = optimizers or [adamw(network.model.parameters(), rate)]
-    return fit(job, network, batches, loss, optimizers, length["steps"], warmup=warmup), length
+    rates = partial(rate_factor, steps=length["steps"], warmup=warmup)
+    return fit(job, network, batches, loss, optimizers, length["steps"], rates=rates), length
 
 
 def save_merged(job: Job, network: Network) -> int:

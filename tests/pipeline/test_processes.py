@@ -9,7 +9,7 @@ import tiny
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from trueup.configs.schema import STAGES
+from trueup.configs.schema import CHAIN
 
 TRUEUP = (sys.executable, "-m", "trueup.pipeline")
 
@@ -31,7 +31,7 @@ def shared(request, files, tmp_path_factory):
     run = tmp_path_factory.mktemp("shared") / "run"
     settings = (f"zero={request.param}", "dpo.batch_size=1", "sft.batch_size=17", "grpo.kl_budget=0.02")
     finish(start("run", files / "brief.yaml", *settings, "--processes", 2, "--out", run))
-    assert {(tiny.manifest(run / s)["processes"], tiny.manifest(run / s)["zero"]) for s in STAGES} == {
+    assert {(tiny.manifest(run / s)["processes"], tiny.manifest(run / s)["zero"]) for s in CHAIN} == {
         (2, request.param)
     }
     return run
@@ -93,7 +93,7 @@ def test_when_one_process_dies_the_others_exit_and_the_run_goes_on_exactly(share
 
 
 def test_sigterm_saves_on_all_processes_and_one_can_go_on_from_ddp(chain, tmp_path):
-    run = tiny.without(chain, tmp_path / "run", *STAGES[1:])
+    run = tiny.without(chain, tmp_path / "run", *CHAIN[1:])
     launcher = start("sft", "sft.steps=200", "checkpoint_minutes=0.002", "--processes", 2, "--out", run)
     tiny.wait_for_checkpoint(run, "sft", lambda: launcher.poll() is None)
     launcher.send_signal(signal.SIGTERM)

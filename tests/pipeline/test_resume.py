@@ -14,7 +14,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from trueup.configs.schema import STAGES
+from trueup.configs.schema import CHAIN
 from trueup.stages import sft
 from trueup.stages.engine import sealed
 
@@ -29,7 +29,7 @@ def unbroken(files, tmp_path_factory):
 
 @pytest.fixture
 def stopped_sft(unbroken, tmp_path):
-    run = tiny.without(unbroken, tmp_path / "run", *STAGES[1:])
+    run = tiny.without(unbroken, tmp_path / "run", *CHAIN[1:])
     assert tiny.stopped(5, "sft", "checkpoint_minutes=0", "--out", run) == 143
     return run
 
@@ -62,7 +62,7 @@ def test_a_chain_killed_inside_each_stage_ends_exactly_as_an_unbroken_one(unbrok
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once, not at every start
     context.set_forkserver_preload(["peft", "trueup.stages.ppo", "trueup.stages.pretrain"])
     command = ("run", files / "brief.yaml", "checkpoint_minutes=0", "--out", tmp_path)
-    for stage in STAGES:
+    for stage in CHAIN:
         process = context.Process(target=tiny.trueup, args=command)
         process.start()
         tiny.wait_for_checkpoint(tmp_path, stage, process.is_alive)
@@ -70,7 +70,7 @@ def test_a_chain_killed_inside_each_stage_ends_exactly_as_an_unbroken_one(unbrok
         process.join()
         assert process.exitcode == -signal.SIGKILL and not (tmp_path / stage).exists()
     assert tiny.trueup(*command) == 0
-    for stage in STAGES:
+    for stage in CHAIN:
         assert tiny.outcome(tmp_path / stage) == tiny.outcome(unbroken / stage)
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trueup.data.corpus import Corpus
 from trueup.data.windows import corpus_windows
-from trueup.stages.pretrain import size_for, vocabulary_for
+from trueup.stages.engine.architectures import size_for, vocabulary_for
 
 
 def test_bits_per_byte_is_what_plain_transformers_gives_on_the_held_out_text(chain, files):

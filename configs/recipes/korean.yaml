@@ -1,0 +1,24 @@
+# A new model that chats in Korean. For your own text, add pretrain.data=FILE.
+# The judge under korean/ is written into the run folder. It checks form, which so small a model can learn;
+# to learn from preferences instead, set reward.data, as to maywell/ko_Ultrafeedback_binarized:train.
+about: |
+  한국어로 짧게 말을 걸어 보세요. 작은 모델이어서 내용은 믿을 수 없습니다.
+pretrain:
+  data: wikimedia/wikipedia:20231101.ko:train[:5000]  # all of it is downloaded
+  vocab_size: 8192
+sft:
+  data: beomi/KoAlpaca-v1.1a:train
+  steps: 5000
+  batch_size: 32
+  max_length: 512
+label:
+  scorer: korean/judge.py:well_formed
+  prompts: 4000
+reward:
+  batch_size: 32
+ppo:
+  episodes: 4096
+  batch_size: 64
+  samples_per_prompt: 4
+  kl_target: 2
+  test_prompts: 500

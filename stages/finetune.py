@@ -1,0 +1,124 @@
+"""GPT-1's fine-tuning: a linear head for one task, while the model goes on predicting text."""
+
+import copy
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification
+
+from trueup.configs.errors import UserError
+from trueup.configs.schema import Recipe
+from trueup.data.cases import draw_of_case, read_cases
+from trueup.data.chat import ChatCodec, Tokens
+from trueup.data.examples import nothing_usable
+from trueup.data.labels import MARKS, Task, encode_cases, task_of, with_marks
+from trueup.data.records import Account
+from trueup.data.splits import divide
+from trueup.stages.engine import models, tuning
+from trueup.stages.engine.adapters import merge_adapters
+from trueup.stages.engine.classifying import answers, case_outputs, task_scores
+from trueup.stages.engine.forward import hidden_states, next_logprobs
+from trueup.stages.engine.hardware import spread
+from trueup.stages.engine.job import Job, Result
+from trueup.stages.engine.network import Network, head_name
+from trueup.stages.engine.scorers import last_tokens
+
+MAX_LENGTH, MOST_HELD_OUT = 512, 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    sequences: list[Tokens]
+    target: float
+    terms: int = 1
+
+
+def run(job: Job) -> Result:
+    assert job.start
+    config, account = job.recipe.finetune, Account()
+    cases = read_cases(job.data, account, labelled=True)
+    task, counts = task_of(cases, config.task), account.dropped
+    taught, unseen = divide(cases, job.recipe.held_out, draw_of_case)
+    if not taught:
+        raise nothing_usable(job.data, counts, "Add records, or lower held_out.")
+    unseen = unseen[:MOST_HELD_OUT]
+    counts.update({"training records": len(taught), "held-out records": len(unseen)})
+
+    load = models.load_policy if config.pretrained else models.blank_policy
+    network = load(job.start, job.accelerator.device, job.recipe.precision)
+    tokenizer = task_tokenizer(job.recipe, network.codec.tokenizer, network.context)
+    models.fit_embeddings(network.model, tokenizer)
+    network.codec = ChatCodec(tokenizer)
+    classifier = empty_classifier(network, task)
+    derived = tuning.make_trainable(job, network, new_tokens=tokenizer.convert_tokens_to_ids(MARKS))
+    width = network.model.get_output_embeddings().weight.shape[1]
+    network.model.score = nn.Linear(width, classifier.config.num_labels, bias=False, device=network.device)
+    nn.init.zeros_(network.model.score.weight)
+
+    encoded = encode_cases(task, taught, tokenizer)
+    counts["at max_length"] = sum(max(map(len, own)) == tokenizer.model_max_length for own in encoded)
+    lessons = [Lesson(own, task.target(case)) for own, case in zip(encoded, taught, strict=True)]
+    loss = partial(task_loss, task=task, lm_weight=config.lm_weight)
+    timing, schedule = tuning.supervise(job, network, lessons, loss, derived["learning_rate"], config.epochs)
+
+    given = spread(job.accelerator, partial(answers, network, task), unseen)
+    metrics = task_scores(task, unseen, given) if unseen else {}
+    if job.accelerator.is_main_process:
+        merge_adapters(network)
+        setattr(classifier, classifier.base_model_prefix, network.model.base_model)
+        setattr(classifier, head_name(classifier), network.model.score)
+        models.save_plain(classifier, tokenizer, job.folder)
+    derived |= schedule | {"task": task.kind, "max_length": tokenizer.model_max_length}
+    return Result(metrics | timing, derived, counts, network.size)
+
+
+def task_loss(network: Network, lessons: list[Lesson], task: Task, lm_weight: float) -> dict[str, Tensor]:
+    """For each case, the task's loss plus `lm_weight` times the mean next-token loss of its sequences."""
+    sequences = [ids for lesson in lessons for ids in lesson.sequences]
+    wanted = last_tokens(sequences) if not lm_weight else [np.arange(len(ids)) for ids in sequences]
+    hidden, ends = hidden_states(network, sequences, wanted), np.cumsum(list(map(len, wanted))) - 1
+    outputs = case_outputs(task, network.model.score(hidden[ends]), [len(own.sequences) for own in lessons])
+    targets = torch.tensor([lesson.target for lesson in lessons], device=network.device)
+    if task.graded:
+        sums = {"task_loss": F.mse_loss(outputs[:, 0], targets, reduction="sum")}
+    else:
+        sums = {"task_loss": F.cross_entropy(outputs, targets, reduction="sum")}
+        sums["accuracy"] = (outputs.argmax(1) == targets).sum()
+    if not lm_weight:
+        return {"loss": sums.pop("task_loss")} | sums
+    before = hidden[np.delete(np.arange(len(hidden)), ends)]
+    logprobs = next_logprobs(network, before, np.concatenate([ids[1:] for ids in sequences]))
+    shares = [
+        np.full(len(ids) - 1, 1 / (len(ids) - 1) / len(own.sequences))
+        for own in lessons
+        for ids in own.sequences
+    ]
+    sums["lm_loss"] = -logprobs @ torch.as_tensor(
+        np.concatenate(shares), dtype=torch.float32, device=network.device
+    )
+    return {"loss": sums["task_loss"] + lm_weight * sums["lm_loss"]} | sums
+
+
+def task_tokenizer(recipe: Recipe, tokenizer: Any, context: int) -> Any:
+    return with_marks(tokenizer, tuning.max_length(recipe, "finetune", context, MAX_LENGTH))
+
+
+def empty_classifier(network: Network, task: Task) -> Any:
+    """The stock class that the result is saved as, without weights."""
+    config = copy.deepcopy(network.model.config)
+    config.id2label = dict(enumerate(task.classes or ["score"]))
+    config.label2id = {name: number for number, name in config.id2label.items()}
+    config.pad_token_id, config.labelling_task = network.codec.tokenizer.pad_token_id, asdict(task)
+    config.problem_type = "single_label_classification" if task.classes else "regression"
+    try:
+        with torch.device("meta"):
+            return AutoModelForSequenceClassification.from_config(config, attn_implementation="eager")
+    except ValueError:
+        raise UserError(
+            f"transformers has no classifier for {config.model_type} models. Start from another architecture."
+        ) from None

@@ -1,0 +1,148 @@
+import io
+import json
+import random
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from trueup.configs.recipe import build_recipe
+from trueup.data.cases import Case
+from trueup.stages import translate
+from trueup.stages.engine.models import as_translator
+
+WORDS = {
+    "fox": "여우",
+    "owl": "부엉이",
+    "bear": "곰",
+    "cat": "고양이",
+    "red": "빨간",
+    "big": "큰",
+    "old": "늙은",
+    "runs": "달린다",
+}
+SMALL = ["translate.size=1", "translate.width=64", "translate.batch_size=32", "translate.warmup=20"]
+
+
+def pairs(count, seed=0):
+    rng = random.Random(seed)
+    sentences = [rng.sample(list(WORDS), rng.randint(4, 6)) for _ in range(count)]
+    return [(" ".join(own), " ".join(map(WORDS.get, own))) for own in sentences]
+
+
+def aligned(folder, name, rows):
+    files = [
+        tiny.write_lines(folder / f"{name}.{side}", own)
+        for side, own in zip(("en", "ko"), zip(*rows, strict=True), strict=True)
+    ]
+    return f"[{files[0]},{files[1]}]"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("translator")
+    data = aligned(folder, "train", [*pairs(1500), ("fox " * 300, "여우")])
+    settings = [
+        f"translate.data={data}",
+        *SMALL,
+        "translate.dropout=0.05",
+        "translate.epochs=10",
+        "held_out=0.04",
+    ]
+    assert tiny.trueup("run", "translate", *settings, "--out", folder / "run") == 0
+    return folder / "run"
+
+
+def test_it_learns_to_translate_sentences_that_it_has_not_seen(trained, tmp_path, capsys):
+    manifest = tiny.manifest(trained / "translate")
+    assert manifest["metrics"]["bleu"] > 80 and manifest["data"]["dropped: longer than max_length"] == 1
+    rates = [line["learning_rate"] for line in tiny.read_jsonl(trained / "translate" / "metrics.jsonl")]
+    assert [rates[step - 1] / max(rates) for step in (10, 20, 80, 320)] == pytest.approx([0.5, 1, 0.5, 0.25])
+    test = tiny.write_jsonl(
+        tmp_path / "test.jsonl", [{"source": s, "target": t} for s, t in pairs(40, seed=1)]
+    )
+    assert tiny.trueup("eval", trained, "--task", "translation", "--data", test, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["bleu"] > 80
+
+
+def test_predict_and_plain_transformers_give_the_same_translations(trained, tmp_path, capsys, monkeypatch):
+    assert tiny.trueup("export", trained / "translate", "--format", "hf", "--to", tmp_path / "export") == 0
+    texts = [source for source, _ in pairs(12, seed=2)]
+    capsys.readouterr()
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(texts)))
+    assert tiny.trueup("predict", trained) == 0
+    ours = capsys.readouterr().out.splitlines()
+    model, words = (
+        kind.from_pretrained(tmp_path / "export") for kind in (AutoModelForSeq2SeqLM, AutoTokenizer)
+    )
+    found = model.generate(**words(texts, padding=True, return_tensors="pt"))
+    assert (
+        words.batch_decode(found, skip_special_tokens=True) == ours and model.generation_config.num_beams == 4
+    )
+    assert (
+        tiny.trueup("predict", tmp_path / "export", texts[0]) == 0
+        and capsys.readouterr().out == ours[0] + "\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["predict", "RUN", "fox " * 300], "a sentence at a time"),
+        (["predict", "RUN", "big", "fox"], "Put it in quotes"),
+        (["predict", "RUN", "fox", "--shots", "2"], "Leave them out"),
+        (["predict", "RUN", "fox", "--task", "labels"], "trueup finetune"),
+        (["chat", "RUN", "--prompt", "fox"], "trueup predict"),
+        (["translate", "model=some/model", "--out", "RUN"], "trains a new model"),
+    ],
+)
+def test_a_misuse_is_told_what_to_do(trained, arguments, message, capsys):
+    assert tiny.trueup(*(trained if own == "RUN" else own for own in arguments)) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_loss_is_pytorchs_smoothed_cross_entropy_whatever_the_padding():
+    recipe, cases = (
+        build_recipe({"translate.size": 1, "translate.width": 64}),
+        [Case((s,), t) for s, t in pairs(5)],
+    )
+    words = translate.new_tokenizer(recipe, cases)
+    network = as_translator(translate.new_model(recipe, words), words, tiny.CPU, "fp32")
+    sentences = translate.encode(cases, words, 64)
+    loss = translate.smoothed_loss(network, sentences, 0.1)["loss"]
+    loss.backward()
+    ours, expected = tiny.gradients(network.model), 0
+    for sentence in sentences:
+        source, target = (torch.as_tensor(ids).long()[None] for ids in sentence.sequences)
+        logits = network.model(source, labels=target).logits[0]
+        expected += F.cross_entropy(logits, target[0], label_smoothing=0.1, reduction="sum")
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(ours, tiny.gradients(network.model), atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_stopped_in_its_second_epoch_ends_the_same_despite_dropout(tmp_path, capsys):
+    settings = [
+        "translate",
+        f"translate.data={aligned(tmp_path, 'train', pairs(200))}",
+        *SMALL,
+        "translate.steps=12",
+    ]
+    assert tiny.trueup("run", *settings[1:], "--dry-run", "--out", tmp_path / "whole") == 0
+    assert "MB of disk" in (said := capsys.readouterr().err) and "pretrain" not in said
+    assert tiny.trueup(*settings, "--out", tmp_path / "whole") == 0
+    assert tiny.stopped(9, *settings, "--out", tmp_path / "broken") > 128
+    assert tiny.trueup(*settings, "--out", tmp_path / "broken") == 0
+    assert tiny.outcome(tmp_path / "broken" / "translate") == tiny.outcome(tmp_path / "whole" / "translate")
+
+
+def test_the_report_shows_the_result_and_samples(trained):
+    assert tiny.trueup("report", trained) == 0
+    page, metrics = (
+        (trained / "report.html").read_text(encoding="utf-8"),
+        tiny.manifest(trained / "translate")["metrics"],
+    )
+    assert f"BLEU {metrics['bleu']:.1f}" in page and metrics["samples"][0]["translation"] in page
+    assert "No verdict" not in page
