@@ -37,6 +37,8 @@ class Bench:
     quick: bool
     ppo_python: str
     work: Path
+    labelled: str = ""
+    parallel: str = ""
     swept: dict[str, Settings] = field(default_factory=dict)  # the peer's best, where two jobs share it
 
     @cached_property

@@ -57,6 +57,10 @@ def run_stage(
     return Measurement(metrics["train_seconds"], wall, memory)
 
 
+def evaluate(model: Path, task: str, data: Path, *options: object) -> dict[str, float]:
+    return dict(json.loads(trueup("eval", model, "--task", task, "--data", data, *options, "--json")[0]))
+
+
 def run_script(script: str, job: str, settings: Settings, python: str = sys.executable) -> Measurement:
     output, wall, memory = run_process(python, HERE / script, job, json.dumps(settings, default=str))
     return Measurement(json.loads(output.splitlines()[-1])["seconds"], wall, memory)

@@ -153,6 +153,54 @@ def pretrain(job: Any) -> Result:
     return train(trainer, job)
 
 
+def sorting(job: Any) -> dict[str, Any]:
+    return {"train_sampling_strategy": "group_by_length" if job.sorted else "random"}
+
+
+def finetune(job: Any) -> Result:
+    """Without dropout, as in trueup. The auxiliary loss takes logits only where there is no padding."""
+    from peft import get_peft_model
+
+    class WithLanguageLoss(transformers.Trainer):
+        def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+            output = model(**inputs, output_hidden_states=True, use_cache=False)
+            loss, real = output.loss, inputs["attention_mask"][:, 1:].bool()
+            if job.lm_weight:
+                with self.accelerator.autocast():
+                    logits = output.hidden_states[-1][:, :-1][real] @ model.get_input_embeddings().weight.T
+                targets = inputs["input_ids"][:, 1:][real]
+                loss = loss + job.lm_weight * torch.nn.functional.cross_entropy(logits.float(), targets)
+            return loss
+
+    model = get_peft_model(load(AutoModelForSequenceClassification, job.model, job), lora("SEQ_CLS"))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    trainer = WithLanguageLoss(
+        model,
+        transformers.TrainingArguments(**training(job), **sorting(job), warmup_steps=0.05),
+        train_dataset=Dataset.from_list(records(job.tokens)),
+        processing_class=AutoTokenizer.from_pretrained(job.model),
+    )
+    return train(trainer, job)
+
+
+def translate(job: Any) -> Result:
+    """The paper's optimizer, schedule and label smoothing."""
+    model = load(transformers.AutoModelForSeq2SeqLM, job.model, job, attn_implementation=job.attention)
+    tokenizer = AutoTokenizer.from_pretrained(job.model, model_input_names=["input_ids", "attention_mask"])
+    options = training(job) | sorting(job) | {"num_train_epochs": job.epochs, "label_smoothing_factor": 0.1}
+    options |= {"lr_scheduler_type": "inverse_sqrt", "warmup_steps": 200, "adam_beta2": 0.98}
+    trainer = transformers.Seq2SeqTrainer(
+        model,
+        transformers.Seq2SeqTrainingArguments(**options),
+        transformers.DataCollatorForSeq2Seq(tokenizer, model),
+        Dataset.from_list(records(job.tokens)),
+        processing_class=tokenizer,
+    )
+    return train(trainer, job)
+
+
 def sample(job: Any) -> Result:
     model, tokenizer = load(AutoModelForCausalLM, job.model, job), AutoTokenizer.from_pretrained(job.model)
     batch = tokenizer.pad(records(job.tokens), padding_side="left", return_tensors="pt")
@@ -182,5 +230,8 @@ def score(job: Any) -> Result:
 
 
 if __name__ == "__main__":
-    jobs = {function.__name__: function for function in (sft, reward, ppo, pretrain, sample, score)}
+    jobs = {
+        function.__name__: function
+        for function in (sft, reward, ppo, pretrain, finetune, translate, sample, score)
+    }
     print(json.dumps(jobs[sys.argv[1]](SimpleNamespace(**json.loads(sys.argv[2])))))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import aside
 import jobs
 import learning
 import scale
@@ -32,7 +33,11 @@ JOBS: dict[str, Callable[[Bench], Sides]] = {
     "corpus": scale.corpus,
     "growth": scale.growth,
     "critic": learning.critic,
+    "finetune": partial(aside.finetune, lm_weight=0.5),
+    "finetune-plain": partial(aside.finetune, lm_weight=0),
+    "translate": aside.translate,
 }
+NEEDS = {"finetune": "labelled", "finetune-plain": "labelled", "translate": "parallel"}
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -66,9 +71,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=Path, required=True, help="preference pairs, such as an HH-RLHF file")
     parser.add_argument("--text", type=Path, required=True, help="stories, such as some TinyStories")
+    parser.add_argument("--labelled", help="texts with classes, such as SST-2")
+    parser.add_argument("--parallel", help="translations, such as [train.en,train.de] of Multi30k")
     parser.add_argument("--ppo-python", default=sys.executable, help="a Python that has TRL 1.12.0")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, help="all that have their data")
     parser.add_argument("--records", type=int, default=32, help="chats or pairs to train on or score")
     parser.add_argument(
         "--batch", type=int, default=8, help="chats or pairs per update; PPO takes twice that"
@@ -81,6 +88,9 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    possible = [job for job in JOBS if getattr(options, NEEDS.get(job, "pairs"))]
+    for job in sorted(set(options.jobs or ()) - set(possible)):
+        parser.error(f"{job} needs --{NEEDS[job]}")
 
     limit = matmul_rate(CPU, pick_dtype("auto", CPU, 1024), seconds=2)
     print(f"Large matrix products run at {limit / 1e9:.0f} GFLOP/s here.\n")
@@ -90,9 +100,16 @@ def main() -> None:
         os.environ["TRUEUP_CACHE"] = str(Path(work) / "cache")
         inputs = (options.pairs.resolve(), options.text.resolve(), options.records, options.batch)
         bench = Bench(
-            options.model, *inputs, tuple(options.lengths), options.quick, options.ppo_python, Path(work)
+            options.model,
+            *inputs,
+            tuple(options.lengths),
+            options.quick,
+            options.ppo_python,
+            Path(work),
+            options.labelled,
+            options.parallel,
         )
-        for job in options.jobs:
+        for job in options.jobs or possible:
             sides = JOBS[job](bench)
             # In turn, so that a slow spell of the machine falls on every side.
             rounds = [[measure() for measure in sides.values()] for _ in range(options.repeats)]

@@ -202,7 +202,7 @@ class Finetune(Training):
     task: TaskKind | None = Field(
         default=None, description="classification, entailment, similarity or multiple-choice; from the data"
     )
-    epochs: float = Field(default=3, gt=0, description="Passes over the data")
+    epochs: float = Field(default=3.0, gt=0, description="Passes over the data")
     batch_size: int = Field(default=32, gt=0, description="Records per update")
     max_length: int | None = Field(
         default=None, ge=8, description="Tokens per sequence; the context, up to 512"
@@ -223,7 +223,7 @@ class Translate(Learning):
     data: Data | None = Field(
         default=None, description="Two files of aligned lines, source first, or a table"
     )
-    epochs: float = Field(default=12, gt=0, description="Passes over the data")
+    epochs: float = Field(default=8.0, gt=0, description="Passes over the data")
     batch_size: int = Field(default=128, gt=0, description="Sentence pairs per update")
     max_length: int = Field(default=256, gt=1, le=8192, description="Tokens per sentence")
     learning_rate: float | None = Field(default=None, gt=0, description="Muon's peak rate; 0.01")
@@ -260,7 +260,7 @@ class Recipe(Section):
     precision: Precision = Field(default="auto", description="auto, fp32 or bf16")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory")
     zero: int = Field(default=0, description="How processes share training: 0 is DDP, 2 and 3 are ZeRO")
-    checkpoint_minutes: float = Field(default=5, ge=0, description="Time between checkpoints")
+    checkpoint_minutes: float = Field(default=5.0, ge=0, description="Time between checkpoints")
     track: list[Literal["tensorboard", "wandb", "mlflow"]] | None = Field(
         default=None, description="Any of tensorboard, wandb and mlflow, to send metrics to; none"
     )

@@ -17,7 +17,6 @@ from trueup.data.cases import read_cases
 from trueup.data.documents import read_documents
 from trueup.data.grams import in_batches
 from trueup.data.records import Account
-from trueup.data.tokenizer import start_of_text
 from trueup.pipeline import predict
 from trueup.pipeline.differences import shown
 from trueup.pipeline.policies import find_policy, manifest_of, open_policy
@@ -25,7 +24,13 @@ from trueup.stages.engine.classifying import answers, task_scores
 from trueup.stages.engine.forward import infer
 from trueup.stages.engine.frozen import frozen_copy
 from trueup.stages.engine.language import Text
-from trueup.stages.engine.likelihood import continuations, logprobs_and_hits, plain_ids, sliding_windows
+from trueup.stages.engine.likelihood import (
+    continuations,
+    logprobs_and_hits,
+    opening_ids,
+    plain_ids,
+    sliding_windows,
+)
 from trueup.stages.engine.markov import ORDERS, Chains
 from trueup.stages.engine.network import DEFAULT_MAX_LENGTH, Network
 from trueup.stages.engine.overlap import answer_scores, summary_scores, translation_scores
@@ -143,7 +148,7 @@ def _perplexity(
         )
     length = length or min(network.context, DEFAULT_MAX_LENGTH)
     words = network.codec.tokenizer
-    opening = start_of_text(words) or [words.eos_token_id]
+    opening = opening_ids(network)
 
     def tokenised(texts: Iterable[str]) -> Iterator[list[int]]:
         return (opening + ids for batch in in_batches(texts) for ids in plain_ids(network, batch))

@@ -25,6 +25,7 @@ from trueup.stages.engine.classifying import answers, case_outputs, task_scores
 from trueup.stages.engine.forward import hidden_states, next_logprobs
 from trueup.stages.engine.hardware import spread
 from trueup.stages.engine.job import Job, Result
+from trueup.stages.engine.likelihood import plain_ids
 from trueup.stages.engine.network import Network, head_name
 from trueup.stages.engine.scorers import last_tokens
 
@@ -52,10 +53,9 @@ def run(job: Job) -> Result:
     load = models.load_policy if config.pretrained else models.blank_policy
     network = load(job.start, job.accelerator.device, job.recipe.precision)
     tokenizer = task_tokenizer(job.recipe, network.codec.tokenizer, network.context)
-    models.fit_embeddings(network.model, tokenizer)
-    network.codec = ChatCodec(tokenizer)
+    teach_marks(network, tokenizer)
     classifier = empty_classifier(network, task)
-    derived = tuning.make_trainable(job, network, new_tokens=tokenizer.convert_tokens_to_ids(MARKS))
+    derived = tuning.make_trainable(job, network)
     width = network.model.get_output_embeddings().weight.shape[1]
     network.model.score = nn.Linear(width, classifier.config.num_labels, bias=False, device=network.device)
     nn.init.zeros_(network.model.score.weight)
@@ -78,7 +78,7 @@ def run(job: Job) -> Result:
 
 
 def task_loss(network: Network, lessons: list[Lesson], task: Task, lm_weight: float) -> dict[str, Tensor]:
-    """For each case, the task's loss plus `lm_weight` times the mean next-token loss of its sequences."""
+    """For each case, the task's loss plus `lm_weight` times the mean next-token loss of its texts."""
     sequences = [ids for lesson in lessons for ids in lesson.sequences]
     wanted = last_tokens(sequences) if not lm_weight else [np.arange(len(ids)) for ids in sequences]
     hidden, ends = hidden_states(network, sequences, wanted), np.cumsum(list(map(len, wanted))) - 1
@@ -91,17 +91,24 @@ def task_loss(network: Network, lessons: list[Lesson], task: Task, lm_weight: fl
         sums["accuracy"] = (outputs.argmax(1) == targets).sum()
     if not lm_weight:
         return {"loss": sums.pop("task_loss")} | sums
-    before = hidden[np.delete(np.arange(len(hidden)), ends)]
-    logprobs = next_logprobs(network, before, np.concatenate([ids[1:] for ids in sequences]))
-    shares = [
-        np.full(len(ids) - 1, 1 / (len(ids) - 1) / len(own.sequences))
-        for own in lessons
-        for ids in own.sequences
-    ]
-    sums["lm_loss"] = -logprobs @ torch.as_tensor(
-        np.concatenate(shares), dtype=torch.float32, device=network.device
-    )
+    # The marks say nothing about the text, so they are not to be predicted.
+    following = np.concatenate([np.roll(ids, -1) for ids in sequences])
+    taught = ~np.isin(following, network.codec.tokenizer.convert_tokens_to_ids(MARKS))
+    taught[ends] = False
+    owners = np.repeat(np.arange(len(lessons)), [sum(map(len, own.sequences)) for own in lessons])[taught]
+    shares = torch.as_tensor(1 / np.bincount(owners)[owners], dtype=torch.float32, device=network.device)
+    sums["lm_loss"] = -next_logprobs(network, hidden[np.flatnonzero(taught)], following[taught]) @ shares
     return {"loss": sums["task_loss"] + lm_weight * sums["lm_loss"]} | sums
+
+
+@torch.no_grad()
+def teach_marks(network: Network, tokenizer: Any) -> None:
+    """The marks start as tokens of like meaning. So adapters can do without training them, which is slow."""
+    models.fit_embeddings(network.model, tokenizer)
+    alike = [tokenizer.eos_token_id, *(ids[-1] for ids in plain_ids(network, ["\n", "="]))]
+    weight = network.model.get_input_embeddings().weight
+    weight[tokenizer.convert_tokens_to_ids(MARKS)] = weight[alike]
+    network.codec = ChatCodec(tokenizer)
 
 
 def task_tokenizer(recipe: Recipe, tokenizer: Any, context: int) -> Any:

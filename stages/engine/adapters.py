@@ -36,6 +36,8 @@ def add_adapters(network: Network, rank: int, new_tokens: Sequence[int] = ()) ->
     # Frozen weights need no fp32 copy while training. `merge_adapters` reads the exact ones again.
     for layer in layers:
         layer.weight.data = layer.weight.data.to(network.dtype)
+    if (head := model.get_output_embeddings()) is not None and not new_tokens:
+        network.frozen_head = head.weight.detach().to(network.dtype)
     release_memory()
 
 
@@ -49,6 +51,7 @@ def merge_adapters(network: Network) -> None:
     """Fold the adapters into the fp32 weights for good, so that the model is a stock one again."""
     if network.adapter is None:
         return
+    network.frozen_head = None
     release_memory()
     if network.dtype != torch.float32:
         exact = type(network.model).from_pretrained(

@@ -48,8 +48,8 @@ def new_config(size: int, tokenizer: Any, architecture: str | None = None) -> An
             own = {"ffn_dim": 4 * width, "do_layer_norm_before": False, "activation_function": "gelu"}
         case "sinusoidal":
             kind, own = "ctrl", {"dff": 4 * width}
-        case _:  # the same curve as GPT-2's own GELU, in one kernel instead of eight
-            kind, own = "gpt2", {"activation_function": "gelu_pytorch_tanh"}
+        case _:
+            kind, own = "gpt2", {}
     return AutoConfig.for_model(
         kind,
         vocab_size=len(tokenizer),

@@ -46,7 +46,9 @@ def next_logprobs(network: Network, hidden: Tensor, tokens: Tokens, temperature:
     chosen = torch.as_tensor(tokens, dtype=torch.int64, device=hidden.device)
     if spare := -len(tokens) % network.row_multiple:
         hidden, chosen = F.pad(hidden, (0, 0, 0, spare)), F.pad(chosen, (0, spare))
-    return chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype)[: len(tokens)]
+    return chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype, network.frozen_head)[
+        : len(tokens)
+    ]
 
 
 @torch.no_grad()

@@ -24,14 +24,22 @@ def finish_logits(raw: Tensor, config: Any) -> Tensor:
 
 
 def chosen_logprobs(
-    model: Any, hidden: Tensor, targets: Tensor, temperature: float, dtype: torch.dtype
+    model: Any,
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float,
+    dtype: torch.dtype,
+    frozen: Tensor | None = None,
 ) -> Tensor:
-    """(tokens,) log-probabilities of `targets`, from (tokens, width) hidden states."""
+    """(tokens,) log-probabilities of `targets`, from (tokens, width) hidden states.
+
+    `frozen` stands for the output layer's weight, and is in `dtype` already.
+    """
     layer = model.get_output_embeddings()
     needs_gradient = torch.is_grad_enabled() and hidden.requires_grad
     return _ChosenLogprobs.apply(
         hidden,
-        layer.weight,
+        layer.weight if frozen is None else frozen,
         getattr(layer, "bias", None),
         targets,
         model.config,

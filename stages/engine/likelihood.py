@@ -21,6 +21,11 @@ def plain_ids(network: Network, texts: Sequence[str]) -> list[list[int]]:
     return list(network.codec.tokenizer(list(texts), **options)["input_ids"])
 
 
+def opening_ids(network: Network) -> list[int]:
+    """What comes before a document: the BOS token, or else the end of the one before."""
+    return start_of_text(network.codec.tokenizer) or [network.codec.tokenizer.eos_token_id]
+
+
 def continuations(network: Network, options: Sequence[tuple[str, str]]) -> list[Text]:
     """Each context and its continuation are tokenised as one text, as lm-eval does."""
     words, texts = network.codec.tokenizer, []

@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     GenerationConfig,
 )
+from transformers.activations import NewGELUActivation
 
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Precision
@@ -84,6 +85,9 @@ def as_network(
 ) -> Network:
     # Eval mode throughout turns dropout off, which PPO's probability ratios need.
     model.to(device).eval()
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):  # GPT-2's takes eight kernels, and this is the same in one
+            model.set_submodule(name, nn.GELU("tanh"))
     dtype = pick_dtype(precision, device, model.config.hidden_size)
     network = Network(model, ChatCodec(tokenizer), dtype, folder)
     choose_forward(network)

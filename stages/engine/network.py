@@ -43,6 +43,7 @@ class Network:
     adapter: Any = None  # the PeftModel around `model`, whose layers it has changed in place
     own_blocks: bool = False  # run through `blocks` instead of the stock modules
     frozen_blocks: list[Block] | None = None
+    frozen_head: torch.Tensor | None = None  # the output layer's weight in `dtype`, while adapters train
     allowance: Allowance = field(default_factory=Allowance)
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 CLIP = 1.0  # the most that an optimizer's gradient may measure
 MUON_RATE = 0.02
@@ -51,7 +52,8 @@ def scratch_optimizers(
     ]
     if sharded:
         return [adamw([{"params": matrices, "lr": ADAMW_RATE * scale * narrow}, *groups], rate)]
-    return [Muon(matrices, rate, dtype), adamw(groups, rate)]
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())  # as GPT-2 stores them
+    return [Muon(matrices, rate, dtype, transposed), adamw(groups, rate)]
 
 
 def moments(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> list[dict[str, Tensor]]:
@@ -78,12 +80,14 @@ class Muon(torch.optim.Optimizer):
     than fp32. This one takes all matrices of a shape together, in the type that suits the device.
     """
 
-    def __init__(self, matrices: Iterable[nn.Parameter], rate: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, matrices: Iterable[nn.Parameter], rate: float, dtype: torch.dtype, transposed: bool = False
+    ) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": rate, "momentum": 0.95})
-        self._dtype = dtype
+        self._dtype, self._transposed = dtype, transposed
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -95,7 +99,7 @@ class Muon(torch.optim.Optimizer):
                 state["momentum"] = torch.zeros_like(gradients)
             state["momentum"].lerp_(gradients, 1 - group["momentum"])
             updates = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]).to(self._dtype))
-            rows, columns = matrices[0].shape
+            rows, columns = (matrices[0].T if self._transposed else matrices[0]).shape
             for matrix, update in zip(matrices, updates, strict=True):
                 matrix.add_(update, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from trueup.configs.errors import UserError
 from trueup.data.cases import Case
-from trueup.data.tokenizer import start_of_text
-from trueup.stages.engine.likelihood import plain_ids
+from trueup.stages.engine.likelihood import opening_ids, plain_ids
 from trueup.stages.engine.sampler import Reply, Request, Sampler
 
 
@@ -35,24 +34,31 @@ def continue_pattern(
 ) -> list[str]:
     """The first line that the model writes after the examples and each text."""
     network, pattern = sampler.network, PATTERNS[task]
-    new_tokens, start = min(pattern.new_tokens, network.context // 2), start_of_text(network.codec.tokenizer)
+    new_tokens, start = min(pattern.new_tokens, network.context // 2), opening_ids(network)
     shown = "".join(f"{pattern.before}{own.texts[0]}{pattern.cue} {own.label}\n" for own in examples)
-    *openings, lead, cue = plain_ids(
-        network, [*(pattern.before + text for text in texts), shown, pattern.cue]
-    )
-    room = network.context - new_tokens - len(start + lead + cue)
-    longest = max(map(len, openings))
+    # Each prompt is tokenised whole, since a token may span the end of a text and the start of its cue.
+    prompts = plain_ids(network, [shown + pattern.before + text + pattern.cue for text in texts])
+    lead, cue = plain_ids(network, [shown, pattern.cue])
+    room = network.context - new_tokens - len(start)
     # The start of an article can stand for it. Half a question cannot.
-    if room < (min(longest, network.context // 4) if task == "summary" else longest):
+    if max(map(len, prompts)) > room and (task != "summary" or len(lead) > room // 2):
         advice = "Lower --shots, or shorten it" if examples else "Shorten it"
         raise UserError(f"A text does not fit the model's context of {network.context:,} tokens. {advice}.")
+    prompts = [ids if len(ids) <= room else ids[: room - len(cue)] + cue for ids in prompts]
 
     def line(reply: Reply) -> tuple[str, str, str]:
         return network.codec.decode(reply.tokens).lstrip().partition("\n")
 
-    prompts = (np.array(start + lead + own[:room] + cue, np.int32) for own in openings)
     replies = [
-        sampler.submit(Request(ids, new_tokens, float(pattern.top_k > 1), text, top_k=pattern.top_k))
+        sampler.submit(
+            Request(
+                np.array(start + ids, np.int32),
+                new_tokens,
+                float(pattern.top_k > 1),
+                text,
+                top_k=pattern.top_k,
+            )
+        )
         for ids, text in zip(prompts, texts, strict=True)
     ]
     while running := [reply for reply in replies if not reply.done]:

@@ -39,7 +39,7 @@ class ZeroUpdater(Updater):
             if not samples:  # until the end, it is only written to
                 network.model.cpu()
             # DeepSpeed fetches a layer's weights when its module is called, which our own blocks never do.
-            network = replace(network, model=model.float(), adapter=None, own_blocks=False)
+            network = replace(network, model=model.float(), adapter=None, own_blocks=False, frozen_head=None)
         super().__init__(job, network, optimizers)
         rank, processes = job.accelerator.process_index, job.accelerator.num_processes
         self.name = f"optimizer-zero{self._stage}-{rank + 1}-of-{processes}"

@@ -71,3 +71,9 @@ def test_a_section_written_twice_does_not_silently_lose_the_first(tmp_path):
     (tmp_path / "r.yaml").write_text("sft:\n  steps: 3\nsft:\n  lora: true\n", encoding="utf-8")
     with pytest.raises(UserError, match="'sft' is set twice"):
         read_settings(tmp_path / "r.yaml")
+
+
+def test_defaults_read_back_as_they_are_written(tmp_path):
+    """A default of 3 that comes back as 3.0 would change a fingerprint."""
+    save_recipe(build_recipe({}), tmp_path)
+    assert repr(build_recipe(read_settings(tmp_path / "recipe.yaml"))) == repr(build_recipe({}))

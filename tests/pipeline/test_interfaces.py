@@ -97,3 +97,28 @@ def test_a_built_in_recipe_names_hub_data_and_runs_with_local_files(name, files,
     manifests = trueup.run(name, settings | {"ppo.steps": 1, "ppo.max_new_tokens": 8}, out=tmp_path / "run")
     assert manifests["ppo"]["metrics"]["episodes"] == recipe.ppo.batch_size
     assert manifests["reward"]["data"]["training pairs"] + manifests["reward"]["data"]["held-out pairs"] == 60
+
+
+@pytest.mark.parametrize("name", ["korean", "gpt1", "gpt2"])
+def test_a_recipe_of_the_road_runs_on_ones_own_text(name, files, tmp_path):
+    recipe = build_recipe(read_settings(BUILT_IN / f"{name}.yaml"))
+    assert all(hub_dataset(source.path) for stage in STAGES for source in recipe.data_of(stage))
+    settings = {"pretrain.data": files / "text.txt", "pretrain.size": 2, "pretrain.steps": 30}
+    # With the columns that the hub datasets have.
+    if name == "korean":
+        chats = [{"instruction": c["prompt"], "output": c["completion"], "url": "x"} for c in tiny.chats(200)]
+        settings |= {
+            "sft.data": tiny.write_jsonl(tmp_path / "chats.jsonl", chats),
+            "sft.steps": 40,
+            "ppo.steps": 1,
+        }
+    if name == "gpt1":
+        rows = [{"idx": n, "sentence": c["prompt"], "label": n % 2} for n, c in enumerate(tiny.chats())]
+        settings["finetune.data"] = tiny.write_jsonl(tmp_path / "labels.jsonl", rows)
+    manifests = trueup.run(name, settings, out=tmp_path / "run")
+    assert (
+        tuple(manifests)
+        == {"korean": tiny.CHAIN, "gpt1": ("pretrain", "finetune"), "gpt2": ("pretrain",)}[name]
+    )
+    assert manifests["pretrain"]["config"]["architecture"] == name.replace("korean", "modern")
+    assert trueup.run(out=(tmp_path / "run").rename(tmp_path / "moved")) == manifests

@@ -9,7 +9,7 @@ import tiny
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from trueup.configs.schema import CHAIN
+from trueup.configs.schema import CHAIN, STAGES
 
 TRUEUP = (sys.executable, "-m", "trueup.pipeline")
 
@@ -30,8 +30,11 @@ def shared(request, files, tmp_path_factory):
     """All stages on two processes. In fives, the shares are uneven, and at times a process has none."""
     run = tmp_path_factory.mktemp("shared") / "run"
     settings = (f"zero={request.param}", "dpo.batch_size=1", "sft.batch_size=17", "grpo.kl_budget=0.02")
+    labelled = f"{{path: {files}/pairs.jsonl, columns: {{text: prompt, label: rejected}}}}"
+    settings += (f"finetune.data={labelled}", "finetune.steps=10", f"translate.data={files}/few.jsonl")
+    settings += ("translate.size=1", "translate.width=64", "translate.max_length=64", "translate.warmup=2")
     finish(start("run", files / "brief.yaml", *settings, "--processes", 2, "--out", run))
-    assert {(tiny.manifest(run / s)["processes"], tiny.manifest(run / s)["zero"]) for s in CHAIN} == {
+    assert {(tiny.manifest(run / s)["processes"], tiny.manifest(run / s)["zero"]) for s in STAGES} == {
         (2, request.param)
     }
     return run
@@ -42,6 +45,9 @@ def test_the_results_are_stock_folders_that_one_process_uses(shared):
         assert all(weight.numel() and weight.isfinite().all() for weight in load_file(path).values())
     assert load_file(shared / "reward" / "model.safetensors")["score.weight"].any()
     assert tiny.manifest(shared / "reward")["metrics"]["accuracy"] > 0.9
+    assert tiny.manifest(shared / "finetune")["metrics"]["accuracy"] > 0.9
+    losses = [line["loss"] for line in tiny.read_jsonl(shared / "translate" / "metrics.jsonl")]
+    assert losses[-1] < losses[0] - 0.5
     assert tiny.trueup("chat", shared / "ppo", "--prompt", "Hi", "--best-of", 2) == 0
     assert not list(shared.rglob("*.pt"))
 

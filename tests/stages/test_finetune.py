@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from trueup.data.labels import Task
+from trueup.data.cases import Case
+from trueup.data.labels import MARKS, Task, encode_cases, with_marks
 from trueup.stages.engine.classifying import matthews
-from trueup.stages.finetune import Lesson, task_loss
+from trueup.stages.finetune import Lesson, task_loss, teach_marks
 
 GOOD, BAD, OTHER = ("fox", "owl"), ("bear", "cat"), ("the", "is", "in", "what", "does", "and", "it", "of")
 
@@ -62,7 +63,7 @@ def printed(capsys, *arguments):
 
 @pytest.mark.parametrize("kind", ["classification", "entailment", "similarity", "multiple-choice"])
 def test_each_kind_of_task_is_recognised_learned_measured_and_used(kind, tmp_path, capsys):
-    run = finetune(tmp_path, kind, "finetune.epochs=14")
+    run = finetune(tmp_path, kind, "finetune.epochs=24")
     manifest, metric = tiny.manifest(run / "finetune"), "pearson" if kind == "similarity" else "accuracy"
     assert manifest["config"]["task"] == kind and manifest["metrics"][metric] > 0.9
     test = tiny.write_jsonl(tmp_path / "test.jsonl", records(kind, 60, seed=1))
@@ -106,19 +107,26 @@ def test_the_export_gives_the_same_labels_in_plain_transformers(
 
 
 def test_the_loss_is_gpt_1s():
-    network, sequences = tiny.network("gpt2"), tiny.family(0, count=3)
+    network, task = tiny.network("gpt2"), Task("multiple-choice")
+    teach_marks(network, words := with_marks(network.codec.tokenizer, 64))
+    cases = [
+        Case(("the fox",), "1", ("is in it", "does")),
+        Case(("what",), "2", ("owl", "the cat", "the bear is")),
+    ]
     network.model.score = torch.nn.Linear(network.width, 1, bias=False)
-    lessons = [Lesson(sequences[:2], 1), Lesson(sequences[2:], 2)]
-    sums = task_loss(network, lessons, Task("multiple-choice"), 0.5)
+    lessons = list(map(Lesson, encode_cases(task, cases, words), map(task.target, cases)))
+    sums = task_loss(network, lessons, task, 0.5)
     sums["loss"].backward()
     ours, expected = tiny.gradients(network.model), 0
     network.model.set_attn_implementation("eager")
     for lesson in lessons:
         rows = [torch.as_tensor(ids).long()[None] for ids in lesson.sequences]
-        outputs = [network.model(ids, labels=ids, output_hidden_states=True) for ids in rows]
+        outputs = [network.model(ids, output_hidden_states=True) for ids in rows]
         scores = torch.cat([network.model.score(own.hidden_states[-1][0, -1]) for own in outputs])
         expected += F.cross_entropy(scores, torch.tensor(lesson.target))
-        expected += 0.5 * torch.stack([own.loss for own in outputs]).mean()
+        following = torch.cat([ids[0, 1:] for ids in rows])
+        following[torch.isin(following, torch.tensor(words.convert_tokens_to_ids(MARKS)))] = -100
+        expected += 0.5 * F.cross_entropy(torch.cat([own.logits[0, :-1] for own in outputs]), following)
     expected.backward()
     assert sums["loss"].item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(ours, tiny.gradients(network.model), atol=1e-4, rtol=1e-4)

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import tiny
@@ -7,7 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trueup.data.corpus import Corpus
 from trueup.data.windows import corpus_windows
-from trueup.stages.engine.architectures import size_for, vocabulary_for
+from trueup.stages.engine.architectures import new_config, new_model, size_for, vocabulary_for
+from trueup.stages.pretrain import GPT2_CONTEXT, GPT2_VOCABULARY
 
 
 def test_bits_per_byte_is_what_plain_transformers_gives_on_the_held_out_text(chain, files):
@@ -50,3 +52,53 @@ def test_windows_predict_every_token_once_and_never_span_documents(max_length, t
 def test_size_and_vocabulary_grow_with_the_corpus():
     assert [size_for(size) for size in (10**3, 10**9, 10**10)] == [4, 7, 13]
     assert [vocabulary_for(size) for size in (10**3, 2 * 10**6, 10**9)] == [512, 4096, 32768]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [("gpt2", "gpt2"), ("gpt1", "opt"), ("sinusoidal", "ctrl")]
+)
+def test_an_older_architecture_goes_through_the_whole_chain_packed(
+    architecture, kind, files, tmp_path, capsys
+):
+    settings = [
+        f"pretrain.architecture={architecture}",
+        f"reward.data={files}/pairs.jsonl",
+        "label.scorer=null",
+    ]
+    settings += [
+        "pretrain.steps=60",
+        "sft.steps=20",
+        "ppo.steps=2",
+        "ppo.test_prompts=2",
+        "reward.calibration_prompts=4",
+    ]
+    assert tiny.trueup("run", files / "tiny.yaml", *settings, "--out", tmp_path) == 0
+    assert "padded" not in capsys.readouterr().err
+    assert tiny.manifest(tmp_path / "pretrain")["metrics"]["bits_per_byte"] < 1
+    assert tiny.manifest(tmp_path / "reward")["metrics"]["accuracy"] > 0.9
+    first = tiny.read_jsonl(tmp_path / "ppo" / "metrics.jsonl")[0]
+    assert abs(first["kl"]) < 1e-4 and first["ratio_change"] < 1e-4
+    model, words = (own.from_pretrained(tmp_path / "ppo") for own in (AutoModelForCausalLM, AutoTokenizer))
+    assert model.config.model_type == kind and words.decode(words(" 여우  🦊")["input_ids"]) == " 여우  🦊"
+    asked = words.apply_chat_template([tiny.user("Hi")], add_generation_prompt=True, return_tensors="pt")
+    plain = model.generate(**asked, max_new_tokens=12)[0, asked["input_ids"].shape[1] :]
+    assert tiny.trueup("chat", tmp_path, "--prompt", "Hi", "--temperature", 0, "--max-new-tokens", 12) == 0
+    assert capsys.readouterr().out.strip() == words.decode(plain, skip_special_tokens=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("small", 124_439_808), ("medium", 354_823_168), ("large", 774_030_080), ("xl", 1_557_611_200)],
+)
+def test_the_presets_have_the_sizes_of_the_published_gpt_2(name, parameters):
+    words = mock.MagicMock(model_max_length=GPT2_CONTEXT, eos_token_id=0, pad_token_id=1)
+    words.__len__.return_value = GPT2_VOCABULARY
+    with torch.device("meta"):
+        assert new_model(new_config(4, words, f"gpt2-{name}")).num_parameters() == parameters
+
+
+@pytest.mark.parametrize("other", ["model=some/model", "pretrain.size=4"])
+def test_an_architecture_that_would_be_ignored_is_refused(other, files, tmp_path, capsys):
+    settings = [f"pretrain.data={files}/text.txt", "pretrain.architecture=gpt2-small", other]
+    assert tiny.trueup("pretrain", *settings, "--out", tmp_path) == 2
+    assert "null" in capsys.readouterr().err

@@ -1,0 +1,97 @@
+"""`finetune` and `translate` beside transformers' trainers, which start from the same weights and tokens."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from bench import PRECISIONS, Bench, Sides, describe
+from measure import Measurement, Settings, evaluate, run_stage, sweep
+
+from trueup.configs.recipe import sources_in
+from trueup.data.cases import Case, read_cases
+from trueup.data.labels import encode_cases, task_of
+from trueup.data.records import Account
+from trueup.data.tokenizer import load_tokenizer
+from trueup.stages.translate import encode
+
+HELD_OUT = 500
+PEER_EPOCHS = 3
+
+
+def finetune(bench: Bench, lm_weight: float) -> Sides:
+    """One epoch of classification with adapters, in batches of 32."""
+    cases = read_cases(sources_in(bench.labelled, "finetune"), Account(), labelled=True)
+    train, held_out = cases[: bench.records], cases[bench.records :][:HELD_OUT]
+    data, test = (
+        _write(bench, name, own, "text", "label") for name, own in (("train", train), ("test", held_out))
+    )
+    own = {"data": data, "epochs": 1, "lora": True, "learning_rate": 6e-4, "lm_weight": lm_weight}
+    settings = {"model": bench.given_model, "held_out": 0} | {f"finetune.{key}": own[key] for key in own}
+    start, task = _untrained(bench, "finetune", settings), task_of(train, None)
+    encoded = zip(encode_cases(task, train, load_tokenizer(start)), train, strict=True)
+    rows = [{"input_ids": ids.tolist(), "labels": task.target(case)} for (ids,), case in encoded]
+    job = {"model": start, "batch": 32, "rate": 6e-4, "lm_weight": lm_weight}
+
+    def scored(measurement: Measurement, folder: Path) -> Measurement:
+        return replace(measurement, quality={"accuracy": evaluate(folder, "labels", test)["accuracy"]})
+
+    short = job | {"tokens": bench.write("short", rows[: max(len(rows) // 4, 32)])}
+    choices = {"precision": PRECISIONS, "sorted": [True, False], "micro_batch": [32, 8, 2]}
+    best = sweep(lambda trial: bench.peer("finetune", short | trial).seconds, choices)
+    job |= best | {"tokens": bench.write("tokens", rows)}
+    return {
+        "trueup": lambda: scored(run_stage("finetune", settings, bench.work / "ours"), bench.work / "ours"),
+        f"Trainer ({describe(best)})": lambda: scored(bench.peer("finetune", job), bench.work / "peer"),
+    }
+
+
+def translate(bench: Bench) -> Sides:
+    """The peer trains for three epochs. trueup gets the fewest halves of an epoch that reach its BLEU."""
+    cases = read_cases(sources_in(bench.parallel, "translate"), Account(), labelled=False)
+    train, held_out = cases[HELD_OUT:], cases[:HELD_OUT]
+    data, test = (
+        _write(bench, name, own, "source", "target") for name, own in (("train", train), ("test", held_out))
+    )
+    settings = {"translate.data": data, "held_out": 0}
+    start = _untrained(bench, "translate", settings)
+    rows = (
+        {"input_ids": s.source.tolist(), "labels": s.target.tolist()}
+        for s in encode(train, load_tokenizer(start), 256)
+    )
+    job = {"model": start, "tokens": bench.write("tokens", rows), "batch": 128, "micro_batch": 128}
+    scores = []
+
+    def scored(measurement: Measurement, folder: Path) -> Measurement:
+        return replace(measurement, quality={"BLEU": evaluate(folder, "translation", test)["bleu"]})
+
+    def ours(epochs: float) -> Measurement:
+        out = bench.work / "ours"
+        return scored(run_stage("translate", settings | {"translate.epochs": epochs}, out), out)
+
+    def peer(trial: Settings) -> Measurement:
+        measurement = scored(
+            bench.peer("translate", job | {"epochs": PEER_EPOCHS} | trial), bench.work / "peer"
+        )
+        scores.append(measurement.quality["BLEU"])
+        return measurement
+
+    choices = {"precision": PRECISIONS[1:], "attention": ["eager", "sdpa"], "sorted": [True, False]}
+    best = sweep(
+        lambda trial: bench.peer("translate", job | {"epochs": 0.1, "rate": 1e-3} | trial).seconds, choices
+    )
+    best |= sweep(lambda trial: -peer(best | trial).quality["BLEU"], {"rate": [2e-3, 1e-3, 4e-3]})
+    epochs = next(halves / 2 for halves in range(2, 20) if ours(halves / 2).quality["BLEU"] >= max(scores))
+    return {
+        f"trueup, {epochs} epochs": partial(ours, epochs),
+        f"Seq2SeqTrainer, {PEER_EPOCHS} epochs ({describe(best)})": partial(peer, best),
+    }
+
+
+def _write(bench: Bench, name: str, cases: list[Case], text: str, label: str) -> Path:
+    return bench.write(name, ({text: case.texts[0], label: case.label} for case in cases))
+
+
+def _untrained(bench: Bench, stage: str, settings: Settings) -> Path:
+    """What the stage starts from, by a step that changes nothing."""
+    run_stage(stage, settings | {f"{stage}.steps": 1, f"{stage}.learning_rate": 1e-12}, bench.work / "start")
+    return bench.work / "start" / stage
