@@ -11,7 +11,7 @@ from trueup.configs.errors import UserError
 from trueup.configs.sources import Columns, Source
 from trueup.configs.text import open_text
 from trueup.data.examples import nothing_usable
-from trueup.data.fields import as_text, fields_of, look_up, plain_name, shown
+from trueup.data.fields import as_number, as_text, fields_of, look_up, plain_name, shown
 from trueup.data.malformed import Malformed, numbered_lines
 from trueup.data.recognition import Mapping, flow, names_given
 from trueup.data.records import Account, read_records, refuse_other_formats
@@ -148,10 +148,12 @@ def _from_records(path: Path, source: Source, account: Account, labelled: bool) 
     def convert(record: Any, where: str) -> Case:
         fields = fields_of(record) if isinstance(record, dict) else {}
         if not (found := layout(tuple(plain_name(str(name)) for name in record) if fields else ())):
-            raise UserError(
-                f"{where}: trueup cannot tell which fields are the {' and the '.join(roles)} "
-                f"(found: {', '.join(map(shown, fields)) or 'plain text'}). Name them, as in "
-                f"columns={{{roles[0]}: NAME, {roles[1]}: NAME}}. Without a header, number them from 1."
+            raise Malformed(
+                where,
+                f"trueup cannot tell which fields are the {' and the '.join(roles)} "
+                f"(found: {', '.join(map(shown, fields)) or 'plain text'})",
+                f"Name them, as in columns={{{roles[0]}: NAME, {roles[1]}: NAME}}. "
+                "Without a header, number them from 1",
             )
         mapping, described = found
         account.layouts[described] += 1
@@ -169,7 +171,7 @@ def _from_records(path: Path, source: Source, account: Account, labelled: bool) 
         own, (label,), choices = texts(roles[0]), texts(roles[1]), texts("choices")
         if "choices" in mapping and len(choices) < 2:
             raise Malformed(where, "it needs two choices or more, as a list or in a field each")
-        if choices and label and label not in map(str, range(len(choices))):
+        if choices and label and as_number(label, where, "label") not in range(len(choices)):
             raise Malformed(
                 where, f"the label must be an index from 0 to {len(choices) - 1}, not {shown(label)}"
             )

@@ -1,6 +1,7 @@
 """What kind of task some labelled cases are, and the sequences that GPT-1 makes of each."""
 
 import functools
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -49,9 +50,9 @@ class Task:
     def target(self, case: Case) -> float:
         """The number of the case's class or choice, or its grade as the model is to put it out."""
         if self.graded:
-            return (as_number(case.label, case.where, "label") - self.offset) / self.scale
+            return (_grade(case) - self.offset) / self.scale
         if not self.classes:
-            return int(case.label)
+            return int(_grade(case))
         if _key(case.label) not in self._numbers:
             raise UserError(
                 f"{case.where}: the model has not learned the label {shown(case.label)}. "
@@ -84,7 +85,7 @@ def task_of(cases: Sequence[Case], kind: TaskKind | None) -> Task:
     spelled = {_key(case.label): case.label for case in reversed(cases)}
     counts = Counter(_key(case.label) for case in cases)
     numbers = [key for key in spelled if isinstance(key, float)]
-    numeric = len(numbers) == len(spelled)
+    numeric = sum(counts[key] for key in numbers) > 0.9 * len(cases)  # an n/a among grades is no class
     fractional = not all(number.is_integer() for number in numbers)
     if not kind:
         scaled = fractional or (numeric and len(numbers) > MOST_GRADES_AS_CLASSES)
@@ -98,7 +99,7 @@ def task_of(cases: Sequence[Case], kind: TaskKind | None) -> Task:
             f"Every label is {shown(first.label)}, so there is nothing to learn. Check columns.label."
         )
     if fractional or (kind == "similarity" and numeric and len(numbers) > 2):
-        grades = [as_number(case.label, case.where, "label") for case in cases]
+        grades = list(map(_grade, cases))
         return Task(kind, [], float(np.mean(grades)), float(np.std(grades)))
     if len(spelled) > MOST_CLASSES or len(spelled) == len(cases) > 10:
         raise UserError(
@@ -143,6 +144,15 @@ def encode_cases(
     return [[np.array(next(encoded), np.int32) for _ in case] for case in inputs]
 
 
+def _grade(case: Case) -> float:
+    if isinstance(grade := _key(case.label), str):
+        raise UserError(
+            f"{case.where}: the label must be a number such as 4.5, not {shown(case.label)}. "
+            "Fix the record, or empty the label to leave it out."
+        )
+    return float(grade)
+
+
 def _form(case: Case) -> str:
     count = len(case.texts)
     return (
@@ -156,4 +166,4 @@ def _key(label: str) -> Any:
     try:
         return as_number(label, "", "")
     except Malformed:
-        return label.casefold()
+        return unicodedata.normalize("NFKC", label).casefold()

@@ -72,12 +72,13 @@ def test_a_table_without_a_header_is_refused_with_the_way_to_read_it(tmp_path):
     [
         {"query": "Why? cause", "choices": ["Rain.", "Sun."], "gold": 1},
         {"premise": "Why?", "question": "cause", "choice2": "Sun.", "choice1": "Rain.", "label": 1, "idx": 0},
-        {"ctx": "Why? cause", "endings": ["Rain.", "Sun."], "label": "1"},
+        {"ctx": "Why? cause", "endings": ["Rain.", "Sun."], "label": "1.0"},
     ],
 )
 def test_layouts_of_choices(record, tmp_path):
     (case,) = read(tiny.write_jsonl(tmp_path / "choices.jsonl", [record]))
-    assert (case.texts, case.choices, case.label) == (("Why? cause",), ("Rain.", "Sun."), "1")
+    assert (case.texts, case.choices) == (("Why? cause",), ("Rain.", "Sun."))
+    assert task_of([case], None).target(case) == 1
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,8 @@ def test_the_task_follows_from_the_texts_and_labels():
         ([("sentence", "label"), *(("a", n % 2) for n in range(40))], None, "line 1: .* a header"),
         ([("a", 0), ("b", 1)], "entailment", "line 1: entailment takes two texts"),
         ([("a", 0), ("b", "c", 1)], None, "line 2: classification takes one text"),
-        ([("a", "b", 0.5), ("a", "b", "n/a")], None, "line 2: 'label' must be a number"),
+        ([("a", "b", 0.5), ("a", "b", "n/a")], None, "line 2: the label must be a number"),
+        ([*(("a", "b", n % 5) for n in range(20)), ("a", "b", "n/a")], None, "line 21: the label must be"),
     ],
 )
 def test_labels_that_make_no_task_are_refused(rows, kind, message):
