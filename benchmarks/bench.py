@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from costs import Flops
 from measure import Measurement, Settings, run_script, run_stage
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -17,7 +18,6 @@ from trueup.data.chat import ChatCodec
 from trueup.data.examples import Example, with_answer
 from trueup.data.layouts import read_examples
 from trueup.data.tokenizer import load_tokenizer
-from trueup.stages.engine.costs import Flops
 from trueup.stages.engine.sources import model_folder
 
 Sides = dict[str, Callable[[], Measurement]]  # trueup's comes first

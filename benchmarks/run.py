@@ -14,9 +14,9 @@ import jobs
 import learning
 import scale
 from bench import CPU, Bench, Sides
+from costs import matmul_rate
 from measure import Measurement
 
-from trueup.stages.engine.costs import matmul_rate
 from trueup.stages.engine.hardware import pick_dtype
 
 JOBS: dict[str, Callable[[Bench], Sides]] = {

@@ -30,6 +30,23 @@ class Encoded:
     cut: bool = False  # the last answer lost its end, and so has no end-of-turn token
 
 
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def special_names(tokenizer: Any) -> re.Pattern[str]:
+    names = (re.escape(name) for name in special_tokens(tokenizer).values() if len(name) > 1)
+    return re.compile("|".join(names) or "(?!)")
+
+
+def defused(conversation: Conversation, names: re.Pattern[str], mark: str) -> Conversation:
+    """With the mark inside each of those names, so that it stays text."""
+    return [
+        {**turn, "content": names.sub(lambda match: match[0][0] + mark + match[0][1:], turn["content"])}
+        for turn in conversation
+    ]
+
+
 class ChatCodec:
     """A tokenizer with its template, and what follows from them."""
 
@@ -38,10 +55,7 @@ class ChatCodec:
         self.is_chat = has_chat_template(tokenizer)
         if not tokenizer.chat_template:
             set_template(tokenizer, CONTINUATION_TEMPLATE)
-        added = tokenizer.added_tokens_decoder
-        special = {index: token.content for index, token in added.items() if token.special}
-        names = (re.escape(name) for name in special.values() if len(name) > 1)
-        self._special_names = re.compile("|".join(names) or "(?!)")
+        special, self._special_names = special_tokens(tokenizer), special_names(tokenizer)
 
         probe = self._render(with_answer([{"role": "user", "content": "Q"}], "ANSWER"))
         ending = [token for token in self._tokenize(probe.rpartition("ANSWER")[2])[0] if token in special]
@@ -106,12 +120,7 @@ class ChatCodec:
         return text, ids[:length], ends[:length]
 
     def _render(self, conversation: Conversation, *, cue: bool = False) -> str:
-        def defuse(match: re.Match[str]) -> str:
-            return match[0][0] + _BREAK + match[0][1:]
-
-        safe = [
-            {**turn, "content": self._special_names.sub(defuse, turn["content"])} for turn in conversation
-        ]
+        safe = defused(conversation, self._special_names, _BREAK)
         try:
             return str(self.tokenizer.apply_chat_template(safe, tokenize=False, add_generation_prompt=cue))
         except TemplateError as error:

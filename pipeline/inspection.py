@@ -10,9 +10,9 @@ from trueup.configs.errors import UserError
 from trueup.pipeline.curves import curve, curve_names, sparkline
 from trueup.pipeline.differences import differences, plain_values, shown
 from trueup.pipeline.rounds import people, people_lines
-from trueup.pipeline.run_folder import HISTORY
+from trueup.pipeline.run_folder import HISTORY, is_run
 from trueup.pipeline.summary import achievement, duration
-from trueup.pipeline.survey import Item, facts_of, is_run, survey
+from trueup.pipeline.survey import Item, facts_of, survey
 from trueup.stages.engine.terminal import console, printable
 
 SPARK_POINTS = 32

@@ -14,6 +14,7 @@ from trueup.pipeline.run_folder import (
     Manifest,
     find_result,
     finished_stages,
+    is_run,
     last_policy,
     policy_stages,
     read_manifest,
@@ -50,12 +51,12 @@ def models_of(run: Path) -> dict[str, Model]:
 def run_of(folder: Path) -> Path | None:
     """The run that a stage or a checkpoint is in."""
     places = folder.resolve().parents[:3] if manifest_of(folder) else ()
-    return next((above for above in places if (above / SAVED_NAME).is_file()), None)
+    return next((above for above in places if is_run(above)), None)
 
 
 def find_policy(name: str) -> Path:
     path = Path(name).expanduser()
-    if (path / SAVED_NAME).is_file():
+    if is_run(path):
         if policy := last_policy(path):
             return policy
         if finished_stages(path).keys() & ASIDE:

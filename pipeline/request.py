@@ -17,7 +17,7 @@ from trueup.configs.recipe import (
 )
 from trueup.configs.schema import Recipe
 from trueup.data.world import write_world
-from trueup.pipeline.run_folder import check_usable
+from trueup.pipeline.run_folder import check_usable, is_run
 
 
 def _write_judge(folder: Path) -> None:
@@ -35,7 +35,7 @@ def resolve(arguments: list[str], out: Path | None, other: Path | None = None) -
     overrides = parse_overrides(arguments[named:])
     if other and (source or not out):
         raise UserError("--from takes that run's recipe into a new folder: give --out DIR and no recipe.")
-    if other and not (other / SAVED_NAME).is_file():
+    if other and not is_run(other):
         raise UserError(f"--from {other} is not a run folder: it has no {SAVED_NAME}.")
     run = (out or Path("runs") / (source.stem if source else "default")).expanduser().resolve()
     check_usable(run)

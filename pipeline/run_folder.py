@@ -25,6 +25,10 @@ POLICY_STAGES = ("pretrain", "sft", *ALIGNING)
 Manifest = dict[str, Any]
 
 
+def is_run(path: Path) -> bool:
+    return (path / SAVED_NAME).is_file()
+
+
 def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest | None:
     """A finished stage's manifest, or None if the folder is not one."""
     path = folder / name

@@ -21,7 +21,7 @@ from trueup.pipeline import run_folder
 from trueup.pipeline.curves import Line, read_log
 from trueup.pipeline.plan import changes, has_input, plan_steps
 from trueup.pipeline.rounds import with_feedback
-from trueup.pipeline.run_folder import BEGUN, RESULT, Manifest, read_manifest
+from trueup.pipeline.run_folder import BEGUN, RESULT, Manifest, is_run, read_manifest
 from trueup.stages.engine import sealed
 
 # Without --verify, the most that is hashed: of a run's own files, and of one of its inputs.
@@ -46,10 +46,6 @@ class Item:
     @property
     def state(self) -> str:
         return f"{self.status}: {self.why}" if self.why else self.status
-
-
-def is_run(path: Path) -> bool:
-    return (path / SAVED_NAME).is_file()
 
 
 def survey(path: Path, *, thorough: bool = False) -> list[Item]:

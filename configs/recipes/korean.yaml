@@ -5,19 +5,21 @@ about: |
   한국어로 짧게 말을 걸어 보세요. 작은 모델이어서 내용은 믿을 수 없습니다.
 pretrain:
   data: wikimedia/wikipedia:20231101.ko:train[:5000]  # all of it is downloaded
+  size: 6
   vocab_size: 8192
 sft:
   data: beomi/KoAlpaca-v1.1a:train
-  steps: 5000
+  steps: 4000
   batch_size: 32
   max_length: 512
 label:
   scorer: korean/judge.py:well_formed
-  prompts: 4000
+  prompts: 10000
+  samples_per_prompt: 8
 reward:
   batch_size: 32
 ppo:
-  episodes: 4096
+  episodes: 12288
   batch_size: 64
   samples_per_prompt: 4
   kl_target: 2

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 import matplotlib
@@ -41,7 +42,8 @@ def lines(series: Sequence[Series], x_title: str, *, dots: bool = False, diagona
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
-    return _svg(draw, x_title)
+    ends = (f"from {ys[0]:.3g} to {ys[-1]:.3g}" for _, _, ys in series if len(ys))
+    return _svg(draw, x_title, f"By {x_title}: {'; '.join(ends)}")
 
 
 def histograms(groups: Sequence[Sequence[float]], x_title: str) -> str:
@@ -51,16 +53,16 @@ def histograms(groups: Sequence[Sequence[float]], x_title: str) -> str:
         for colour, values in zip(COLOURS, groups, strict=False):
             axes.hist(values, 24, span, color=colour, alpha=0.55, histtype="stepfilled")
 
-    return _svg(draw, x_title)
+    return _svg(draw, x_title, f"Mean {x_title}: {'; '.join(f'{fmean(own):.3g}' for own in groups)}")
 
 
-def _svg(draw: Callable[[Any], None], x_title: str) -> str:
+def _svg(draw: Callable[[Any], None], x_title: str, in_words: str) -> str:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         figure, text = Figure((4, 2.5)), io.StringIO()
         axes = figure.add_axes((0.13, 0.18, 0.84, 0.77), xlabel=x_title)
         axes.locator_params(nbins=5)
         draw(axes)
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = text.getvalue()
+    svg = text.getvalue().replace("<svg", f'<svg role="img" aria-label="{in_words}"', 1)
     # Its style sheet would apply to the whole page.
     return re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], flags=re.S)

@@ -21,8 +21,8 @@ from trueup.pipeline.differences import differences, shown
 from trueup.pipeline.look import take_look, visible
 from trueup.pipeline.report import charts
 from trueup.pipeline.rounds import people, people_lines
-from trueup.pipeline.run_folder import REPORT, finished_stages, is_report, last_policy
-from trueup.pipeline.survey import Item, is_run, survey
+from trueup.pipeline.run_folder import REPORT, finished_stages, is_report, is_run, last_policy
+from trueup.pipeline.survey import Item, survey
 from trueup.stages.engine.terminal import printable
 
 HERE = Path(__file__).parent

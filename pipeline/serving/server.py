@@ -5,12 +5,12 @@ import warnings
 from pathlib import Path
 
 from trueup.configs.errors import UserError
-from trueup.configs.recipe import SAVED_NAME, build_recipe, parse_overrides, save_recipe
+from trueup.configs.recipe import save_recipe, sources_in
 from trueup.configs.sources import Source
 from trueup.data.layouts import read_examples
 from trueup.pipeline.policies import Model, find_policy, run_of
 from trueup.pipeline.request import resolve
-from trueup.pipeline.run_folder import exclusive, read_manifest
+from trueup.pipeline.run_folder import exclusive, is_run, read_manifest
 from trueup.pipeline.serving.access import Access, is_loopback
 from trueup.pipeline.serving.catalogue import Catalogue
 from trueup.stages.engine.terminal import say
@@ -19,7 +19,7 @@ from trueup.stages.engine.terminal import say
 def serve(name: str, host: str, port: int, prompts: str | None, out: Path | None, key: str | None) -> None:
     if not key and not is_loopback(host):
         raise UserError(f"Others could reach {host}, so it needs an API key. Set TRUEUP_API_KEY.")
-    sources = build_recipe(parse_overrides([f"ppo.data={prompts}"])).data_of("ppo") if prompts else []
+    sources = sources_in(prompts, "ppo") if prompts else []
     if sources:
         read_examples(sources, "prompts")
     catalogue = _catalogue(name, prompts, out)
@@ -39,7 +39,7 @@ def serve(name: str, host: str, port: int, prompts: str | None, out: Path | None
 
 def _catalogue(name: str, prompts: str | None, out: Path | None) -> Catalogue:
     path = Path(name).expanduser().resolve()
-    folder = path if (path / SAVED_NAME).is_file() else find_policy(name)
+    folder = path if is_run(path) else find_policy(name)
     if run := path if folder is path else run_of(folder) if read_manifest(folder) else None:
         if out:
             raise UserError(f"Judgements on {name} go into its own run folder. Leave out --out.")
@@ -48,7 +48,7 @@ def _catalogue(name: str, prompts: str | None, out: Path | None) -> Catalogue:
         return Catalogue(None, Model(path.name if path.exists() else name, str(folder), name))
     # Labelling a model that is in no run begins one.
     recipe, run = resolve([f"model={name}", f"ppo.data={prompts}"], out)
-    if not (run / SAVED_NAME).is_file():
+    if not is_run(run):
         with exclusive(run):
             save_recipe(recipe, run)
     elif resolve([], run)[0].model != recipe.model:

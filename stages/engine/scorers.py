@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Precision
-from trueup.data.chat import ChatCodec, Tokens
+from trueup.data.chat import ChatCodec, Tokens, defused, special_names
 from trueup.data.examples import Example
 from trueup.data.turns import Conversation
 from trueup.stages.engine.forward import hidden_states, infer, token_logprobs
@@ -125,7 +125,10 @@ class Classifier:
     def __call__(self, conversations: list[Conversation]) -> list[float]:
         tokenizer = self._tokenizer
         if templated := bool(tokenizer.chat_template):
-            texts = tokenizer.apply_chat_template(conversations, tokenize=False)
+            names = special_names(tokenizer)  # or a policy could end its turn and write the user's praise
+            texts = tokenizer.apply_chat_template(
+                [defused(own, names, " ") for own in conversations], tokenize=False
+            )
         else:
             texts = ["\n".join(turn["content"] for turn in turns) for turns in conversations]
         plain = {"add_special_tokens": not templated, "split_special_tokens": not templated}
