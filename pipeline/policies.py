@@ -59,18 +59,24 @@ def find_policy(name: str) -> Path:
     if is_run(path):
         if policy := last_policy(path):
             return policy
-        if finished_stages(path).keys() & ASIDE:
-            raise UserError(f"{path} has only a model for one task. Use 'trueup predict' or 'trueup eval'.")
+        for stage in sorted(finished_stages(path).keys() & ASIDE):
+            raise _for_one_task(path, stage)
         raise UserError(
             f"{path} has no model that writes text yet. Finish one of {', '.join(POLICY_STAGES)} first."
         )
     if (manifest := manifest_of(path)) and manifest["stage"] not in POLICY_STAGES:
         if manifest["stage"] in ASIDE:
-            raise UserError(
-                f"{path} is a model for one task. When finished, it is for 'trueup predict' or 'eval'."
-            )
+            raise _for_one_task(path, manifest["stage"])
         raise UserError(f"{path} is a {manifest['stage']} stage, which writes no text. Give its run folder.")
     return path if manifest else model_folder(str(path) if path.exists() else name)
+
+
+def _for_one_task(path: Path, stage: str) -> UserError:
+    task = "labels" if stage == "finetune" else "translation"
+    return UserError(
+        f"The model in {path} does one task. Use the finished {stage} stage with 'trueup predict', "
+        f"'trueup eval --task {task}' or 'trueup export --format hf'."
+    )
 
 
 def manifest_of(folder: Path) -> Manifest | None:

@@ -126,13 +126,9 @@ def _trained_for(folder: Path) -> str | None:
         config = dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
-    return (
-        "labels"
-        if "labelling_task" in config
-        else "translation"
-        if config.get("model_type") == "marian"
-        else None
-    )
+    if config.get("model_type") == "marian" and (folder / "tokenizer.json").is_file():
+        return "translation"
+    return "labels" if "labelling_task" in config else None
 
 
 def _typed_records() -> Iterator[list[list[str]]]:

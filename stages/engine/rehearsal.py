@@ -53,7 +53,7 @@ def rehearse(network: Network, depth: int, length: int, tokens: int, rows: int, 
         return hidden_states(network, sequences, [np.arange(length)] * len(sequences)).sum()
 
     def logits() -> torch.Tensor:
-        return chosen_logprobs(network.model, states, targets, 1.0, network.dtype).sum()
+        return chosen_logprobs(network.model, states, targets, 1.0, network.dtype, network.frozen_head).sum()
 
     def trained(forward: Callable[[], torch.Tensor]) -> torch.Tensor:
         (loss := forward()).backward()

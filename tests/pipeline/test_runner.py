@@ -171,6 +171,15 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, plan):
     assert rerun(plan("ppo", "ppo.steps=2", "--out", run)) == ["ppo"]
 
 
+def test_a_folder_of_format_1_with_branches_feedback_and_a_checkpoint_goes_on(tmp_path, plan):
+    run = shutil.copytree(Path(__file__).parent / "format-1-branches", tmp_path / "run")
+    assert plan("run", "--out", run) == dict.fromkeys(("reward", "dpo", "finetune"), "skip: up to date") | {
+        "grpo": "run: going on from step 2"
+    }
+    assert len(tiny.read_jsonl(run / "grpo" / "metrics.jsonl")) == 6
+    assert tiny.trueup("inspect", run, "--verify") == 0 and tiny.trueup("predict", run, "Hi") == 0
+
+
 def test_a_newer_format_is_refused(run, capsys):
     newer = tiny.manifest(run / "sft") | {"format_version": 99}
     (run / "sft" / "manifest.json").write_text(json.dumps(newer), encoding="utf-8")

@@ -1,0 +1,175 @@
+# The resolved recipe of this trueup run. Paths are relative to this file.
+model: inputs/model
+about: null
+seed: 0
+held_out: 0.3
+device: auto
+precision: auto
+gradient_checkpointing: false
+zero: 0
+checkpoint_minutes: 5.0
+track: null
+align:
+- dpo
+- grpo
+lora:
+  rank: 1
+pretrain:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: null
+  steps: null
+  epochs: null
+  batch_size: 16
+  max_length: null
+  learning_rate: null
+  lora: null
+  exclude: null
+  deduplicate: null
+  architecture: null
+  size: null
+  vocab_size: null
+sft:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: null
+  steps: null
+  epochs: null
+  batch_size: 16
+  max_length: null
+  learning_rate: null
+  lora: null
+label:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  scorer: null
+  data: null
+  prompts: 2000
+  samples_per_prompt: 4
+  max_length: null
+  max_new_tokens: null
+  temperature: 1.0
+  flip: 0.0
+reward:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: inputs/pairs.jsonl
+  steps: 1
+  epochs: null
+  batch_size: 16
+  max_length: null
+  learning_rate: null
+  lora: null
+  calibration_prompts: 0
+ppo:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: null
+  reward: null
+  judge: null
+  max_length: null
+  max_new_tokens: null
+  temperature: 1.0
+  learning_rate: null
+  lora: true
+  guard: null
+  kl_budget: null
+  pretrain_weight: null
+  pretrain_data: null
+  test_prompts: 128
+  best_of: null
+  episodes: 1024
+  steps: null
+  batch_size: 32
+  epochs: 2
+  samples_per_prompt: 1
+  kl_weight: null
+  kl_target: null
+  unfinished_penalty: null
+  clip: 0.2
+  gae_lambda: 0.95
+dpo:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: null
+  steps: 2
+  epochs: null
+  batch_size: 16
+  max_length: null
+  learning_rate: null
+  lora: true
+  reward: null
+  judge: null
+  max_new_tokens: 4
+  temperature: 1.0
+  guard: null
+  kl_budget: null
+  pretrain_weight: null
+  pretrain_data: null
+  test_prompts: 2
+  best_of: null
+  beta: 0.1
+grpo:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: null
+  reward: null
+  judge: null
+  max_length: null
+  max_new_tokens: 4
+  temperature: 1.0
+  learning_rate: null
+  lora: true
+  guard: null
+  kl_budget: null
+  pretrain_weight: null
+  pretrain_data: null
+  test_prompts: 2
+  best_of: null
+  episodes: 1024
+  steps: 3
+  batch_size: 4
+  epochs: 2
+  samples_per_prompt: 4
+  kl_weight: null
+  kl_target: null
+  unfinished_penalty: null
+  clip: 0.2
+finetune:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: inputs/labels.jsonl
+  steps: 2
+  epochs: 3.0
+  batch_size: 32
+  max_length: null
+  learning_rate: null
+  lora: null
+  task: null
+  lm_weight: 0.5
+  pretrained: true
+translate:
+  columns: null
+  encoding: null
+  skip_malformed: null
+  data: null
+  steps: null
+  epochs: 8.0
+  batch_size: 128
+  max_length: 256
+  learning_rate: null
+  warmup: 200
+  size: 3
+  width: 256
+  vocab_size: null
+  dropout: 0.2
+  label_smoothing: 0.1
+  beams: 4
