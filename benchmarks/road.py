@@ -18,41 +18,41 @@ ABLATIONS = {
 
 def architectures(options: argparse.Namespace, out: Path) -> None:
     """Each gets the same tokenizer, the same windows in the same order, and the same optimizers."""
-    print("| Model | Parameters | Training, s | Perplexity | Bits per byte |\n|---|---|---|---|---|")
+    print("| Model | Parameters | Perplexity | Bits per byte |\n|---|---|---|---|")
     for name in ARCHITECTURES:
         settings = {
             "pretrain.data": options.train,
             "pretrain.architecture": name,
             "pretrain.epochs": options.epochs,
         }
-        seconds, results = [], []
+        results = []
         for seed in range(options.seeds):
-            seconds.append(run_stage("pretrain", settings | {"seed": seed}, out).seconds)
+            run_stage("pretrain", settings | {"seed": seed}, out)
             results.append(evaluate(out, "perplexity", options.test, "--train", options.train))
         for order in (1, 2) if name == ARCHITECTURES[0] else ():
             perplexity, bits = (
                 results[0][f"markov_{order}_{key}"] for key in ("perplexity", "bits_per_byte")
             )
-            print(f"| Markov, order {order} | | | {perplexity:.1f} | {bits:.3f} |")
+            print(f"| Markov, order {order} | | {perplexity:.1f} | {bits:.3f} |")
         size = json.loads((out / "pretrain" / "manifest.json").read_bytes())["parameters"]
         perplexity, bits = ([own[key] for own in results] for key in ("perplexity", "bits_per_byte"))
         print(
-            f"| {name} | {size:,} | {spread(seconds, 0)} | {spread(perplexity, 1)} | {spread(bits, 3)} |",
+            f"| {name} | {size:,} | {spread(perplexity, 1)} | {spread(bits, 3)} |",
             flush=True,
         )
 
 
 def ablations(options: argparse.Namespace, out: Path) -> None:
     """All weights are trained, as in the paper: adapters would be no use on random ones."""
-    print("| Fine-tuning | Training, s | Accuracy, % |\n|---|---|---|")
+    print("| Fine-tuning | Accuracy, % |\n|---|---|")
     for name, changes in ABLATIONS.items():
         settings = {"model": options.model, "finetune.data": options.train, "finetune.lora": "false"}
         settings |= changes | {"finetune.epochs": options.epochs}
-        seconds, accuracies = [], []
+        accuracies = []
         for seed in range(options.seeds):
-            seconds.append(run_stage("finetune", settings | {"seed": seed}, out).seconds)
+            run_stage("finetune", settings | {"seed": seed}, out)
             accuracies.append(100 * evaluate(out, "labels", options.test)["accuracy"])
-        print(f"| {name} | {spread(seconds, 0)} | {spread(accuracies, 1)} |", flush=True)
+        print(f"| {name} | {spread(accuracies, 1)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from trueup.configs.errors import UserError
 from trueup.pipeline.export.card import PIPELINE_TAGS, model_card
 from trueup.pipeline.policies import find_policy, is_checkpoint, open_policy
-from trueup.pipeline.run_folder import MANIFEST, read_manifest
+from trueup.pipeline.run_folder import MANIFEST, finished_stages, read_manifest
 from trueup.stages.engine import sealed
 from trueup.stages.engine.sources import MODEL_FILES
 from trueup.stages.engine.terminal import printable
@@ -16,8 +16,11 @@ from trueup.stages.engine.terminal import printable
 def export_model(name: str, form: str, target: Path, kind: str | None) -> None:
     if form not in ("hf", "gguf") or kind not in ((None, "f16", "q8_0") if form == "gguf" else (None,)):
         raise UserError("Give --format hf, or --format gguf with --type f16 or q8_0.")
-    as_it_is = form == "hf" and (read_manifest(Path(name)) or {}).get("stage") in PIPELINE_TAGS
-    folder = Path(name) if as_it_is else find_policy(name)
+    folder = Path(name)
+    if len(finished := list(finished_stages(folder))) == 1:  # such as a translator, which is no policy
+        folder /= finished[0]
+    as_it_is = form == "hf" and (read_manifest(folder) or {}).get("stage") in PIPELINE_TAGS
+    folder = folder if as_it_is else find_policy(name)
     if (folder / sealed.SEAL).is_file() and (wrong := sealed.damaged_file(folder)):
         raise UserError(
             f"{wrong} has changed since it was made. Restore it, or delete {folder / sealed.SEAL}."

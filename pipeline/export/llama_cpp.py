@@ -128,5 +128,5 @@ def _split_of(step: dict[str, Any]) -> str | None:
 
 def _use_their_converter(what: str) -> UserError:
     return UserError(
-        f"trueup writes no GGUF for {what}. Export with --format hf, and use llama.cpp's converter."
+        f"trueup writes no GGUF for {what}. Export with --format hf, and try llama.cpp's converter."
     )

@@ -68,7 +68,7 @@ def test_it_learns_to_translate_sentences_that_it_has_not_seen(trained, tmp_path
 
 
 def test_predict_and_plain_transformers_give_the_same_translations(trained, tmp_path, capsys, monkeypatch):
-    assert tiny.trueup("export", trained / "translate", "--format", "hf", "--to", tmp_path / "export") == 0
+    assert tiny.trueup("export", trained, "--format", "hf", "--to", tmp_path / "export") == 0
     texts = [source for source, _ in pairs(12, seed=2)]
     capsys.readouterr()
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(texts)))
