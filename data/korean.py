@@ -29,6 +29,7 @@ _FAULTS = re.compile(
             f"[{_CLOSED}](를|예요)\\b",
             # The same, with nothing before them.
             r"(?<!\S)(요|죠|을|를|는|세요|네요|어요|예요|습니다|적으로)\b",
+            r"(?<!\S)[셨었았겠]",
             r"\b(?P<word>[가-힣]+) (\S+ )?(?P=word)\b",
             r"(?P<syllable>[가-힣])(?P=syllable){2}",
         ]

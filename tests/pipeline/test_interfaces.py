@@ -112,6 +112,7 @@ def test_a_recipe_of_the_road_runs_on_ones_own_text(name, files, tmp_path):
             "sft.steps": 40,
             "ppo.steps": 1,
         }
+        settings["label.data"] = files / "pairs.jsonl"
     if name == "gpt1":
         rows = [{"idx": n, "sentence": c["prompt"], "label": n % 2} for n, c in enumerate(tiny.chats())]
         settings["finetune.data"] = tiny.write_jsonl(tmp_path / "labels.jsonl", rows)
