@@ -24,6 +24,7 @@ def architectures(options: argparse.Namespace, out: Path) -> None:
             "pretrain.data": options.train,
             "pretrain.architecture": name,
             "pretrain.epochs": options.epochs,
+            "held_out": 0,  # so that the chains learn from the same text
         }
         results = []
         for seed in range(options.seeds):
