@@ -117,7 +117,8 @@ class Bench:
         return settings | {"model": self.model, "held_out": 0, "reward.calibration_prompts": 0}
 
     def peer(self, job: str, settings: Settings) -> Measurement:
-        common = {"model": self.model, "out": self.work / "peer", "batch": self.batch, "checkpointing": False}
+        common = {"out": self.work / "peer", "batch": self.batch, "checkpointing": False}
+        common["model"] = settings.get("model") or self.model
         return run_script("peer.py", job, common | settings, *([self.ppo_python] if job == "ppo" else []))
 
 
