@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 
@@ -10,13 +11,13 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 TEXT = "Where does the fox live?  It's 1984!\n\n여우는 어디에 살아? 뷁 🦊"
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-completion"), reason="needs llama.cpp on the PATH"
-)
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp on the PATH")
 
 
 def llama(program, *arguments):
-    return subprocess.run([program, *map(str, arguments)], capture_output=True, check=True, input=b"").stdout
+    alone = os.environ | {"OMP_THREAD_LIMIT": "1"}  # its threads spin while they wait for a busy core
+    command = [program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, check=True, input=b"", env=alone).stdout
 
 
 def test_hf_is_a_clean_folder_that_chats_in_plain_transformers(chain, files, tmp_path):
@@ -94,10 +95,11 @@ def test_llama_cpp_tokenises_and_answers_as_transformers_does(chain, tmp_path, a
     assert tiny.trueup("export", folder, "--format", "gguf", "--to", tmp_path / "out") == 0
     model, words = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     text = words.apply_chat_template([tiny.user(TEXT)], add_generation_prompt=True, tokenize=False)
-    ids, common = words(text)["input_ids"], ("-m", tmp_path / "out" / "model.gguf", "-p", text)
-    assert json.loads(llama("llama-tokenize", *common, "--ids")) == ids
-    expected = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, len(ids) :]
-    answer = llama(
-        "llama-completion", *common, "-n", 8, "--temp", 0, "-t", 1, "-no-cnv", "--no-display-prompt"
-    )
-    assert answer.decode(errors="replace").startswith(words.decode(expected, skip_special_tokens=True))
+    ids, file = words(text)["input_ids"], tmp_path / "out" / "model.gguf"
+    assert json.loads(llama("llama-tokenize", "-m", file, "-p", text, "--ids")) == ids
+    expected = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0].tolist()
+    if expected[-1] in (words.eos_token_id, words.convert_tokens_to_ids("<|im_end|>")):
+        expected.pop()
+    # llama-completion prints from a thread that it does not wait for, and loses text on a busy machine.
+    printed = llama("llama-simple", "-m", file, "-n", 8, text)
+    assert printed.decode(errors="replace") == words.decode(expected) + "\n" and len(expected) > len(ids)
