@@ -13,10 +13,11 @@ from trueup.configs.errors import UserError
 from trueup.configs.recipe import sources_in
 from trueup.configs.sources import Reading, Source
 from trueup.data import tasks
-from trueup.data.cases import read_cases
+from trueup.data.cases import Case, read_cases
 from trueup.data.documents import read_documents
 from trueup.data.grams import in_batches
 from trueup.data.records import Account
+from trueup.data.sources import Sources
 from trueup.pipeline import predict
 from trueup.pipeline.differences import shown
 from trueup.pipeline.policies import find_policy, manifest_of, open_policy
@@ -35,7 +36,7 @@ from trueup.stages.engine.markov import ORDERS, Chains
 from trueup.stages.engine.network import DEFAULT_MAX_LENGTH, Network
 from trueup.stages.engine.overlap import answer_scores, summary_scores, translation_scores
 from trueup.stages.engine.statistics import margin
-from trueup.stages.engine.terminal import progress
+from trueup.stages.engine.terminal import progress, say
 
 PROBLEMS = {"lambada": tasks.last_word, "multiple-choice": tasks.choice}
 WRITTEN = {"translation": translation_scores, "summary": summary_scores, "answer": answer_scores}
@@ -77,21 +78,30 @@ def evaluate(
 def _of_labels(name: str, data: str) -> dict[str, Any]:
     folder, _ = predict.find_model(name, "labels")
     trained = Reading(columns=(manifest_of(folder) or {"config": {}})["config"].get("columns"))
-    cases = read_cases(trained.sources(list(sources_in(data, "finetune"))), Account(), labelled=True)
+    cases = _tested(trained.sources(list(sources_in(data, "finetune"))), labelled=True)
     network, task = predict.open_classifier(folder)
     task.check(cases)
-    list(map(task.target, cases))  # an unknown label is found before the work
+    for case in cases:
+        task.target(case)  # an unknown label is found before the work
     given, timing = _in_parts(partial(answers, network, task), cases)
     return task_scores(task, cases, given) | timing
 
 
 def _of_writing(name: str, task: str, data: str, examples: str | None, shots: int | None) -> dict[str, Any]:
     folder, _ = predict.find_model(name, task)
-    cases = read_cases(sources_in(data, "translate"), Account(), labelled=False)
+    cases = _tested(sources_in(data, "translate"), labelled=False)
     write = predict.open_writer(folder, task, examples, shots, cases)
     cases.sort(key=lambda case: len(case.texts[0]))
     written, timing = _in_parts(write, [case.texts[0] for case in cases])
     return WRITTEN[task](written, [case.label for case in cases]) | timing
+
+
+def _tested(sources: Sources, *, labelled: bool) -> list[Case]:
+    account = Account()
+    cases = read_cases(sources, account, labelled=labelled)
+    for reason, count in account.dropped.items():
+        say(f"Left out of the test: {count:,} {reason}.")
+    return cases
 
 
 def _in_parts(work: Callable[[list[Any]], list[Any]], items: list[Any]) -> tuple[list[Any], dict[str, Any]]:

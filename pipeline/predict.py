@@ -79,12 +79,13 @@ def open_writer(
         refuse_examples(examples, shots)
         from transformers import AutoModelForSeq2SeqLM
 
+        from trueup.stages.engine.frozen import frozen_copy
         from trueup.stages.engine.hardware import pick_device
         from trueup.stages.engine.models import as_translator, load_stock
         from trueup.stages.engine.translating import translate
 
         model, tokenizer = load_stock(AutoModelForSeq2SeqLM, folder)
-        return partial(translate, as_translator(model, tokenizer, pick_device("auto"), "fp32"))
+        return partial(translate, frozen_copy(as_translator(model, tokenizer, pick_device("auto"), "fp32")))
     if not examples and (shots or task == "translation"):
         raise UserError(f"{folder.name} was not trained for this, and needs examples. Give --examples FILE.")
     cases = read_cases(sources_in(examples, "translate"), Account(), labelled=False) if examples else []

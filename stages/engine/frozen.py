@@ -57,7 +57,8 @@ def frozen_copy(network: Network) -> Network:
         return lambda inputs: linear.forward(inputs).split_with_sizes(widths, 1)
 
     blocks = read_blocks(model.base_model, join) if network.own_blocks else None
-    if network.packed:  # other models may read their layers' weights directly
+    # Other models may read their layers' weights directly.
+    if network.packed or model.config.model_type == "marian":
         for name, module in model.named_modules():
             taken = id(module) in memo or "lora_" in name or "base_layer" in name or name in HEADS
             if not taken and isinstance(getattr(module, "base_layer", module), LINEAR):

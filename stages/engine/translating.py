@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from trueup.configs.errors import UserError
 from trueup.data.chat import Tokens
-from trueup.stages.engine.forward import padded
+from trueup.stages.engine.beams import search
 from trueup.stages.engine.network import Network
 
-BEAM_TOKENS = 1024  # of source text in one search
+BEAM_TOKENS, BEAM_ROWS = 16384, 512  # the most in one search, of source tokens times beams and of beams
 
 
 def sentence_ids(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
@@ -20,7 +19,6 @@ def sentence_ids(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
     return [np.array(ids, np.int32) for ids in encoded]
 
 
-@torch.no_grad()
 def translate(network: Network, texts: Sequence[str]) -> list[str]:
     tokenizer, context = network.codec.tokenizer, network.context
     sources, results = sentence_ids(tokenizer, texts), dict[int, str]()
@@ -30,13 +28,11 @@ def translate(network: Network, texts: Sequence[str]) -> list[str]:
             f"{texts[left[-1]][:40]!r} takes {len(sources[left[-1]]):,} tokens, and this model reads "
             f"{context:,}. Give it a sentence at a time."
         )
+    beams = network.model.generation_config.num_beams or 1
     while left:
-        # Only sources of one length go together, so that no translation depends on its neighbours.
-        length = len(sources[left[-1]])
-        part = [i for i in left[-max(BEAM_TOKENS // length, 1) :] if len(sources[i]) == length]
-        del left[-len(part) :]
-        ids, mask = padded([sources[index] for index in part], network.device, "right")
-        with network.autocast():
-            found = network.model.generate(ids, attention_mask=mask, max_length=min(3 * length + 10, context))
+        count = max(min(BEAM_TOKENS // len(sources[left[-1]]), BEAM_ROWS) // beams, 1)
+        left, part = left[:-count], left[-count:]
+        limits = [min(3 * len(sources[index]) + 10, context) - 1 for index in part]
+        found = search(network, [sources[index] for index in part], limits, beams)
         results.update(zip(part, tokenizer.batch_decode(found, skip_special_tokens=True), strict=True))
     return [" ".join(results[index].split()) for index in range(len(texts))]

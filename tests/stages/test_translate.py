@@ -11,6 +11,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from trueup.configs.recipe import build_recipe
 from trueup.data.cases import Case
 from trueup.stages import translate
+from trueup.stages.engine.beams import search
+from trueup.stages.engine.frozen import frozen_copy
 from trueup.stages.engine.models import as_translator
 
 WORDS = {
@@ -60,11 +62,11 @@ def test_it_learns_to_translate_sentences_that_it_has_not_seen(trained, tmp_path
     assert manifest["metrics"]["bleu"] > 80 and manifest["data"]["dropped: longer than max_length"] == 1
     rates = [line["learning_rate"] for line in tiny.read_jsonl(trained / "translate" / "metrics.jsonl")]
     assert [rates[step - 1] / max(rates) for step in (10, 20, 80, 320)] == pytest.approx([0.5, 1, 0.5, 0.25])
-    test = tiny.write_jsonl(
-        tmp_path / "test.jsonl", [{"source": s, "target": t} for s, t in pairs(40, seed=1)]
-    )
+    rows = [{"source": s, "target": t} for s, t in [*pairs(40, seed=1), ("fox", "")]]
+    test = tiny.write_jsonl(tmp_path / "test.jsonl", rows)
     assert tiny.trueup("eval", trained, "--task", "translation", "--data", test, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["bleu"] > 80
+    said = capsys.readouterr()
+    assert json.loads(said.out)["bleu"] > 80 and "1 with an empty field" in said.err
 
 
 def test_predict_and_plain_transformers_give_the_same_translations(trained, tmp_path, capsys, monkeypatch):
@@ -121,6 +123,30 @@ def test_the_loss_is_pytorchs_smoothed_cross_entropy_whatever_the_padding():
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(ours, tiny.gradients(network.model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("beams", [1, 2, 4, 9])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_search_finds_what_generate_does_for_each_sentence_alone(beams, seed):
+    torch.manual_seed(seed)
+    recipe = build_recipe({"translate.size": 2, "translate.width": 128, "translate.beams": beams})
+    cases = [Case((s[: 3 + 2 * n],), t) for n, (s, t) in enumerate(pairs(14, seed))]
+    words = translate.new_tokenizer(recipe, cases)
+    model = translate.new_model(recipe, words)
+    # Strong layers make each token depend on those before it. The bias ends some texts before their limit.
+    for name, weight in model.named_parameters():
+        if name.endswith("proj.weight") or "fc" in name:
+            torch.nn.init.normal_(weight, std=0.15)
+    model.final_logits_bias[0, words.eos_token_id] = 2.5
+    network = as_translator(model, words, tiny.CPU, "fp32")
+    sources = [own.source for own in translate.encode(cases, words, 64)]
+    limits = [4 + number for number in range(len(sources))]
+    expected = [
+        model.generate(torch.as_tensor(ids).long()[None], max_length=limit + 1)[0, 1:-1].tolist()
+        for ids, limit in zip(sources, limits, strict=True)
+    ]
+    assert search(frozen_copy(network), sources, limits, beams) == expected
+    assert {len(own) + 1 == limit for own, limit in zip(expected, limits, strict=True)} == {True, False}
 
 
 def test_a_run_stopped_in_its_second_epoch_ends_the_same_despite_dropout(tmp_path, capsys):
