@@ -11,7 +11,7 @@ from trueup.configs.errors import UserError
 from trueup.configs.sources import Columns, Source
 from trueup.configs.text import open_text
 from trueup.data.examples import nothing_usable
-from trueup.data.fields import as_number, as_text, fields_of, look_up, plain_name, shown
+from trueup.data.fields import as_number, as_text, fields_of, first_of, look_up, plain_name, shown
 from trueup.data.malformed import Malformed, numbered_lines
 from trueup.data.recognition import Mapping, flow, names_given
 from trueup.data.records import Account, read_records, refuse_other_formats
@@ -188,14 +188,10 @@ def _recognise(names: tuple[str, ...], labelled: bool) -> Mapping:
         return next(known, {})
     numbered = [name for name in names if re.fullmatch(r"(choice|option|ending)_?\d", name)]
     found = {
-        "text": next((list(pair) for pair in _PAIRS if {*pair} <= {*names}), None) or _first(_TEXTS, names),
-        "choices": _first(_CHOICES, names) or sorted(numbered),
-        "label": _first(_LABELS, names),
+        "text": next((list(pair) for pair in _PAIRS if {*pair} <= {*names}), None) or first_of(_TEXTS, names),
+        "choices": first_of(_CHOICES, names) or sorted(numbered),
+        "label": first_of(_LABELS, names),
     }
     if found["choices"] and found["text"] == "premise" and "question" in names:  # SuperGLUE's COPA
         found["text"] = ["premise", "question"]
     return {role: name for role, name in found.items() if name}
-
-
-def _first(known: tuple[str, ...], names: tuple[str, ...]) -> str | None:
-    return next((name for name in known if name in names), None)

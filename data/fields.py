@@ -5,6 +5,7 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Container, Iterable
 from typing import Any
 
 from trueup.data.malformed import Malformed
@@ -75,3 +76,7 @@ def as_number(value: Any, where: str, field: str) -> float:
 
 def shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)[:40]
+
+
+def first_of(known: Iterable[str], present: Container[str]) -> str | None:
+    return next((name for name in known if name in present), None)

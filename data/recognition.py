@@ -4,13 +4,12 @@ Nothing is guessed that could flip a preference: a number that names a winner al
 """
 
 import re
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import yaml
 
 from trueup.configs.sources import Columns
-from trueup.data.fields import fields_of, look_up, plain_name
+from trueup.data.fields import fields_of, first_of, look_up, plain_name
 from trueup.data.turns import ends_with_answer, is_transcript
 
 Kind = Literal["sft", "preference", "prompts"]
@@ -43,13 +42,13 @@ def recognise(fields: dict[str, Any]) -> Mapping:
     mapping: Mapping = {}
     # A "conversation" that is no list is some id or title.
     usable = (name for name in _PROMPTS if name not in CHATS[1:] or isinstance(fields.get(name) or [], list))
-    if prompt := _first(usable, fields):
+    if prompt := first_of(usable, fields):
         more = {"instruction": ("input", "context"), "question": ("context",)}.get(prompt, ())
         joined = [prompt, *(name for name in more if isinstance(fields.get(name), str | int | float))]
         mapping["prompt"] = joined if len(joined) > 1 else prompt
     elif is_transcript(fields.get("text")):
         mapping["prompt"] = "text"
-    if system := _first(("system", "system_prompt"), fields):
+    if system := first_of(("system", "system_prompt"), fields):
         mapping["system"] = system
     answers = _answers(fields)
     if "answer" in answers and prompt in CHATS and ends_with_answer(fields[prompt]):
@@ -67,23 +66,23 @@ def _answers(fields: dict[str, Any]) -> Mapping:
         ]
         if all(name in fields for name in scores):
             return {"answers": sides, "scores": scores}
-        if winner := _first(_WINNERS, fields):
+        if winner := first_of(_WINNERS, fields):
             return {"answers": sides, "winner": winner}
     for name in _LISTS:
         if isinstance(items := fields.get(name), list) and items:
             inner = fields_of(items[0]) if isinstance(items[0], dict) else {}
-            text = _first(("text", "content", *_ANSWERS), inner)
+            text = first_of(("text", "content", *_ANSWERS), inner)
             for key, names in (("scores", _SCORES), ("ranks", _RANKS)):
-                if text and (measure := _first(names, inner)):
+                if text and (measure := first_of(names, inner)):
                     return {"answers": f"{name}.{text}", key: f"{name}.{measure}"}
-                if isinstance(fields.get(measure := _first(names, fields) or ""), list):
+                if isinstance(fields.get(measure := first_of(names, fields) or ""), list):
                     return {"answers": name, key: measure}
     answers = [name for name in _ANSWERS if name in fields]
     if answers and str(fields.get("label")).lower() in ("true", "false"):  # TRL's unpaired preferences
         return {"answers": answers[0], "scores": "label"}
     # Beside a "response" or some options, an "answer" may be only the right result.
-    alone = len(answers) == 1 and not _first(("b", "choices", "options"), fields)
-    return {"answer": answers[0]} if alone or _first(_ANSWERS[:2], fields) else {}
+    alone = len(answers) == 1 and not first_of(("b", "choices", "options"), fields)
+    return {"answer": answers[0]} if alone or first_of(_ANSWERS[:2], fields) else {}
 
 
 def _sides(fields: dict[str, Any]) -> list[str]:
@@ -93,10 +92,6 @@ def _sides(fields: dict[str, Any]) -> list[str]:
     matches = sorted(filter(None, map(_SIDE.fullmatch, fields)), key=lambda match: match[0])
     pair = len(matches) == 2 and matches[0].group(1, 2) == matches[1].group(1, 2)
     return [match[0] for match in matches] if pair else []
-
-
-def _first(names: Iterable[str], fields: dict[str, Any]) -> str | None:
-    return next((name for name in names if name in fields), None)
 
 
 def mapping_for(fields: dict[str, Any], columns: Columns | None) -> Mapping:

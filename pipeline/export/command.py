@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from trueup.configs.errors import UserError
+from trueup.configs.schema import ASIDE
 from trueup.pipeline.export.card import PIPELINE_TAGS, model_card
 from trueup.pipeline.policies import find_policy, is_checkpoint, open_policy
 from trueup.pipeline.run_folder import MANIFEST, finished_stages, read_manifest
@@ -17,7 +18,7 @@ def export_model(name: str, form: str, target: Path, kind: str | None) -> None:
     if form not in ("hf", "gguf") or kind not in ((None, "f16", "q8_0") if form == "gguf" else (None,)):
         raise UserError("Give --format hf, or --format gguf with --type f16 or q8_0.")
     folder = Path(name)
-    if len(finished := list(finished_stages(folder))) == 1:  # such as a translator, which is no policy
+    if len(finished := list(finished_stages(folder))) == 1 and finished[0] in ASIDE:  # it has no policy
         folder /= finished[0]
     as_it_is = form == "hf" and (read_manifest(folder) or {}).get("stage") in PIPELINE_TAGS
     folder = folder if as_it_is else find_policy(name)

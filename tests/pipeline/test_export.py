@@ -44,6 +44,12 @@ def test_hf_is_a_clean_folder_that_chats_in_plain_transformers(chain, files, tmp
     assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "reward").config.reward_offset
 
 
+def test_a_run_does_not_stand_for_its_reward_model(chain, tmp_path, capsys):
+    run = tiny.without(chain, tmp_path / "run", "pretrain", "sft", "label", "ppo")
+    assert tiny.trueup("export", run, "--format", "hf", "--to", tmp_path / "hf") == 2
+    assert "no model that writes text" in capsys.readouterr().err
+
+
 def test_merged_tied_embeddings_keep_what_the_adapter_learned_of_new_tokens(files, tmp_path):
     start = tiny.save(tmp_path / "model", "llama", tiny.tokenizer(chat=False))
     settings = [f"model={start}", f"sft.data={files}/chats.jsonl", "sft.lora=true", "sft.steps=10"]
