@@ -1,17 +1,21 @@
-"""`finetune` and `translate` beside transformers' trainers, which start from the same weights and tokens."""
+"""`finetune`, `translate` and translating beside transformers, from the same weights and tokens."""
 
+import json
+import random
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench import PRECISIONS, Bench, Sides, describe
-from measure import Measurement, Settings, evaluate, run_stage, sweep
+from bench import GENERATE, PRECISIONS, Bench, Sides, describe
+from measure import Measurement, Settings, evaluate, run_stage, sweep, trueup
 
 from trueup.configs.recipe import sources_in
 from trueup.data.cases import Case, read_cases
 from trueup.data.labels import encode_cases, task_of
 from trueup.data.records import Account
 from trueup.data.tokenizer import load_tokenizer
+from trueup.pipeline.predict import SHOTS
+from trueup.stages.engine.overlap import translation_scores
 from trueup.stages.translate import encode
 
 HELD_OUT = 500
@@ -21,6 +25,7 @@ PEER_EPOCHS = 3
 def finetune(bench: Bench, lm_weight: float) -> Sides:
     """One epoch of classification with adapters, in batches of 32."""
     cases = read_cases(sources_in(bench.labelled, "finetune"), Account(), labelled=True)
+    random.Random(0).shuffle(cases)  # a file may be sorted by class
     train, held_out = cases[: bench.records], cases[bench.records :][:HELD_OUT]
     data, test = (
         _write(bench, name, own, "text", "label") for name, own in (("train", train), ("test", held_out))
@@ -47,7 +52,7 @@ def finetune(bench: Bench, lm_weight: float) -> Sides:
 
 def translate(bench: Bench) -> Sides:
     """The peer trains for three epochs. trueup gets the fewest halves of an epoch that reach its BLEU."""
-    cases = read_cases(sources_in(bench.parallel, "translate"), Account(), labelled=False)
+    cases = _parallel(bench)
     train, held_out = cases[HELD_OUT:], cases[:HELD_OUT]
     data, test = (
         _write(bench, name, own, "source", "target") for name, own in (("train", train), ("test", held_out))
@@ -85,6 +90,51 @@ def translate(bench: Bench) -> Sides:
         f"trueup, {epochs} epochs": partial(ours, epochs),
         f"Seq2SeqTrainer, {PEER_EPOCHS} epochs ({describe(best)})": partial(peer, best),
     }
+
+
+def beams(bench: Bench, sentences: int) -> Sides:
+    """Beam search with one trained model, from text to text."""
+    cases = _parallel(bench)[:sentences]
+    job = {"model": bench.translator, "texts": bench.write("texts", (case.texts[0] for case in cases))}
+    sizes = {"micro_batch": [128, 64, 256, 512]} if sentences > 1 else {"micro_batch": [1]}
+    return _writing(bench, "beams", job, GENERATE | {"attention": ["eager", "sdpa"]} | sizes, cases)
+
+
+def prompted(bench: Bench) -> Sides:
+    """Greedy translation after eight examples, up to the end of the line."""
+    cases = _parallel(bench)
+    examples, cases = cases[-SHOTS:], cases[: bench.records]
+    # In the order in which trueup draws them.
+    lead = "".join(f"{own.texts[0]} = {own.label}\n" for own in random.Random(0).sample(examples, SHOTS))
+    texts = bench.write("texts", (f"{lead}{case.texts[0]} =" for case in cases))
+    job, choices = {"model": bench.given_model, "texts": texts}, GENERATE | {"micro_batch": [4, 1, 16]}
+    shown = _write(bench, "examples", examples, "source", "target")
+    return _writing(bench, "prompted", job, choices, cases, "--examples", shown)
+
+
+def _writing(
+    bench: Bench, name: str, job: Settings, choices: Settings, cases: list[Case], *options: object
+) -> Sides:
+    test = _write(bench, "test", cases, "source", "target")
+    best = sweep(lambda trial: bench.peer(name, job | trial).seconds, choices)
+
+    def ours() -> Measurement:
+        arguments = ("eval", job["model"], "--task", "translation", "--data", test, *options, "--json")
+        output, wall, memory = trueup(*arguments)
+        result = json.loads(output)
+        return Measurement(result["seconds"], wall, memory, {"chrF": result["chrf"]})
+
+    def peer() -> Measurement:
+        measurement = bench.peer(name, job | best)
+        written = json.loads((bench.work / "peer.json").read_bytes())
+        scores = translation_scores(written, [case.label for case in cases])
+        return replace(measurement, quality={"chrF": scores["chrf"]})
+
+    return {"trueup": ours, f"generate ({describe(best)})": peer}
+
+
+def _parallel(bench: Bench) -> list[Case]:
+    return read_cases(sources_in(bench.parallel, "translate"), Account(), labelled=False)
 
 
 def _write(bench: Bench, name: str, cases: list[Case], text: str, label: str) -> Path:

@@ -22,6 +22,7 @@ from trueup.stages.engine.sources import model_folder
 
 Sides = dict[str, Callable[[], Measurement]]  # trueup's comes first
 PRECISIONS = ["bf16 weights", "bf16 autocast", "fp32"]
+GENERATE = {"precision": ["bf16 weights", "fp32"], "cache": ["dynamic", "static"]}
 NEW_TOKENS = 64
 CPU = torch.device("cpu")
 
@@ -39,6 +40,7 @@ class Bench:
     work: Path
     labelled: str = ""
     parallel: str = ""
+    translator: Path | None = None
     swept: dict[str, Settings] = field(default_factory=dict)  # the peer's best, where two jobs share it
 
     @cached_property

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from bench import CPU, NEW_TOKENS, PRECISIONS, Bench, Sides, describe, flops_of
+from bench import CPU, GENERATE, NEW_TOKENS, PRECISIONS, Bench, Sides, describe, flops_of
 from measure import Measurement, Settings, run_script, run_stage, sweep, trueup
 
 from trueup.data.chat import Tokens
@@ -190,8 +190,7 @@ def sample(bench: Bench, rows: int) -> Sides:
     """Short prompts, so that the job is sampling and not reading."""
     examples = [example for example in bench.examples if len(example.prompt) == 1][:rows]
     job = {"model": bench.model, "tokens": bench.write_prompts(examples), "new_tokens": NEW_TOKENS}
-    choices = {"precision": ["bf16 weights", "fp32"], "cache": ["dynamic", "static"]}
-    best = sweep(lambda settings: bench.peer("sample", job | settings).seconds, choices)
+    best = sweep(lambda settings: bench.peer("sample", job | settings).seconds, GENERATE)
     read = distinct_tokens(bench.codec.encode_prompt(example.prompt) for example in examples)
     flops = read * bench.flops.blocks + rows * NEW_TOKENS * (bench.flops.blocks + bench.flops.head)
     return {

@@ -182,6 +182,7 @@ def finetune(job: Any) -> Result:
         train_dataset=Dataset.from_list(records(job.tokens)),
         processing_class=AutoTokenizer.from_pretrained(job.model),
     )
+    trainer.model_accepts_loss_kwargs = False  # the loss is a mean, to be divided among the micro-batches
     return train(trainer, job)
 
 
@@ -211,6 +212,45 @@ def sample(job: Any) -> Result:
     return {"seconds": time.perf_counter() - started}
 
 
+def write(job: Any, tokenizer: Any, generate: Any) -> Result:
+    """The texts go in batches of like length. What is written is left beside `out`."""
+    started, texts, written = time.perf_counter(), records(job.texts), {}
+    ids = tokenizer(texts)["input_ids"]
+    order = sorted(range(len(texts)), key=lambda index: len(ids[index]))
+    for first in range(0, len(order), job.micro_batch):
+        part = order[first : first + job.micro_batch]
+        batch = tokenizer.pad({"input_ids": [ids[index] for index in part]}, return_tensors="pt")
+        found = generate(batch, batch["input_ids"].shape[1])
+        written.update(zip(part, tokenizer.batch_decode(found, skip_special_tokens=True), strict=True))
+    seconds = time.perf_counter() - started
+    lines = [written[index].strip().partition("\n")[0] for index in range(len(texts))]
+    Path(job.out).with_suffix(".json").write_text(json.dumps(lines), encoding="utf-8")
+    return {"seconds": seconds}
+
+
+def beams(job: Any) -> Result:
+    model = load(transformers.AutoModelForSeq2SeqLM, job.model, job, attn_implementation=job.attention)
+
+    def generate(batch: Any, length: int) -> Any:
+        return model.generate(**batch, max_length=3 * length + 10, cache_implementation=job.cache)
+
+    return write(job, AutoTokenizer.from_pretrained(job.model), generate)
+
+
+def prompted(job: Any) -> Result:
+    model = load(AutoModelForCausalLM, job.model, job)
+    tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    stops = [tokenizer.eos_token_id, *(token for token, piece in enumerate(pieces) if "\n" in piece)]
+    options = {"eos_token_id": stops, "pad_token_id": stops[0], "cache_implementation": job.cache}
+
+    def generate(batch: Any, length: int) -> Any:
+        return model.generate(**batch, max_new_tokens=128, do_sample=False, **options)[:, length:]
+
+    return write(job, tokenizer, generate)
+
+
 def score(job: Any) -> Result:
     model, tokenizer = (
         load(AutoModelForSequenceClassification, job.model, job),
@@ -232,6 +272,6 @@ def score(job: Any) -> Result:
 if __name__ == "__main__":
     jobs = {
         function.__name__: function
-        for function in (sft, reward, ppo, pretrain, finetune, translate, sample, score)
+        for function in (sft, reward, ppo, pretrain, finetune, translate, sample, beams, prompted, score)
     }
     print(json.dumps(jobs[sys.argv[1]](SimpleNamespace(**json.loads(sys.argv[2])))))

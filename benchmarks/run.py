@@ -36,8 +36,23 @@ JOBS: dict[str, Callable[[Bench], Sides]] = {
     "finetune": partial(aside.finetune, lm_weight=0.5),
     "finetune-plain": partial(aside.finetune, lm_weight=0),
     "translate": aside.translate,
+    "beams": partial(aside.beams, sentences=1000),
+    "beams-1": partial(aside.beams, sentences=1),
+    "prompted": aside.prompted,
 }
-NEEDS = {"finetune": "labelled", "finetune-plain": "labelled", "translate": "parallel"}
+# The options that name a job's data, if that is not --pairs.
+NEEDS = {
+    **dict.fromkeys(("pretrain", "corpus", "critic"), ("text",)),
+    **dict.fromkeys(("finetune", "finetune-plain"), ("labelled",)),
+    **dict.fromkeys(("translate", "prompted"), ("parallel",)),
+    **dict.fromkeys(("beams", "beams-1"), ("parallel", "translator")),
+    "growth": ("pairs", "text"),
+    "same-reward": (),
+}
+
+
+def whole_path(name: str) -> Path:
+    return Path(name).resolve()
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -69,10 +84,11 @@ def print_rows(job: str, results: dict[str, list[Measurement]], limit: float) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=Path, required=True, help="preference pairs, such as an HH-RLHF file")
-    parser.add_argument("--text", type=Path, required=True, help="stories, such as some TinyStories")
+    parser.add_argument("--pairs", type=whole_path, help="preference pairs, such as an HH-RLHF file")
+    parser.add_argument("--text", type=whole_path, help="stories, such as some TinyStories")
     parser.add_argument("--labelled", help="texts with classes, such as SST-2")
     parser.add_argument("--parallel", help="translations, such as [train.en,train.de] of Multi30k")
+    parser.add_argument("--translator", type=whole_path, help="a run's translate folder, for --parallel")
     parser.add_argument("--ppo-python", default=sys.executable, help="a Python that has TRL 1.12.0")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, help="all that have their data")
@@ -88,9 +104,10 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    possible = [job for job in JOBS if getattr(options, NEEDS.get(job, "pairs"))]
-    for job in sorted(set(options.jobs or ()) - set(possible)):
-        parser.error(f"{job} needs --{NEEDS[job]}")
+    lacking = {job: [own for own in NEEDS.get(job, ["pairs"]) if not getattr(options, own)] for job in JOBS}
+    chosen = options.jobs or [job for job in JOBS if not lacking[job]]
+    for job in filter(lacking.get, chosen):
+        parser.error(f"{job} needs --{lacking[job][0]}")
 
     limit = matmul_rate(CPU, pick_dtype("auto", CPU, 1024), seconds=2)
     print(f"Large matrix products run at {limit / 1e9:.0f} GFLOP/s here.\n")
@@ -98,7 +115,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as work:
         os.environ["TRUEUP_CACHE"] = str(Path(work) / "cache")
-        inputs = (options.pairs.resolve(), options.text.resolve(), options.records, options.batch)
+        inputs = (options.pairs, options.text, options.records, options.batch)
         bench = Bench(
             options.model,
             *inputs,
@@ -108,8 +125,9 @@ def main() -> None:
             Path(work),
             options.labelled,
             options.parallel,
+            options.translator,
         )
-        for job in options.jobs or possible:
+        for job in chosen:
             sides = JOBS[job](bench)
             # In turn, so that a slow spell of the machine falls on every side.
             rounds = [[measure() for measure in sides.values()] for _ in range(options.repeats)]

@@ -85,7 +85,7 @@ def open_writer(
         from trueup.stages.engine.translating import translate
 
         model, tokenizer = load_stock(AutoModelForSeq2SeqLM, folder)
-        return partial(translate, frozen_copy(as_translator(model, tokenizer, pick_device("auto"), "fp32")))
+        return partial(translate, frozen_copy(as_translator(model, tokenizer, pick_device("auto"), "auto")))
     if not examples and (shots or task == "translation"):
         raise UserError(f"{folder.name} was not trained for this, and needs examples. Give --examples FILE.")
     cases = read_cases(sources_in(examples, "translate"), Account(), labelled=False) if examples else []

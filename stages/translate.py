@@ -25,6 +25,7 @@ from trueup.data.tokenizer import train_tokenizer
 from trueup.stages.engine import tuning
 from trueup.stages.engine.architectures import vocabulary_for
 from trueup.stages.engine.forward import next_logprobs, padded
+from trueup.stages.engine.frozen import frozen_copy
 from trueup.stages.engine.hardware import spread
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.loop import Batch, fit
@@ -83,7 +84,7 @@ def run(job: Job) -> Result:
     metrics: dict[str, Any] = {"bleu": None, "chrf": None}
     if unseen:
         sources, references = [case.texts[0] for case in unseen], [case.label for case in unseen]
-        written = spread(job.accelerator, partial(translate, network), sources)
+        written = spread(job.accelerator, partial(translate, frozen_copy(network)), sources)
         shown = list(zip(sources, references, written, strict=True))[:SAMPLES]
         metrics = translation_scores(written, references)
         metrics["samples"] = [

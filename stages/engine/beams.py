@@ -73,7 +73,8 @@ class _Decoder:
     def __init__(self, network: Network, sources: Sequence[Tokens]) -> None:
         self._model, self._body, self._position = network.model, network.model.get_decoder(), 0
         ids, mask = padded(sources, network.device, "right")
-        read = self._model.get_encoder()(ids, mask).last_hidden_state
+        with network.autocast():
+            read = self._model.get_encoder()(ids, mask).last_hidden_state
         self._source = [_keys_and_values(layer.encoder_attn, read) for layer in self._body.layers]
         self._own = [both[..., :0, :] for both in self._source]
         self._source_mask = mask.bool()[:, None]
@@ -93,7 +94,7 @@ class _Decoder:
             read = _attend(layer.encoder_attn, hidden, self._source[index], self._source_mask)
             hidden = layer.encoder_attn_layer_norm(hidden + read)
             hidden = layer.final_layer_norm(hidden + layer.fc2(layer.activation_fn(layer.fc1(hidden))))
-        return (model.lm_head(hidden) + model.final_logits_bias[0]).log_softmax(2)
+        return model.lm_head(hidden).float().add_(model.final_logits_bias[0]).log_softmax(2)
 
     def follow(self, parents: Tensor) -> None:
         """Each new beam goes on from the old one that (sentences, beams) `parents` names."""
@@ -105,7 +106,8 @@ class _Decoder:
 
 
 def _heads(attention: Any, states: Tensor) -> Tensor:
-    return states.unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
+    """In fp32, in which a CPU attends faster."""
+    return states.float().unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
 
 
 def _keys_and_values(attention: Any, states: Tensor) -> Tensor:

@@ -11,9 +11,11 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from trueup.configs.recipe import build_recipe
 from trueup.data.cases import Case
 from trueup.stages import translate
+from trueup.stages.engine import translating
 from trueup.stages.engine.beams import search
 from trueup.stages.engine.frozen import frozen_copy
-from trueup.stages.engine.models import as_translator
+from trueup.stages.engine.models import as_translator, load_stock
+from trueup.stages.engine.overlap import translation_scores
 
 WORDS = {
     "fox": "여우",
@@ -125,11 +127,10 @@ def test_the_loss_is_pytorchs_smoothed_cross_entropy_whatever_the_padding():
     torch.testing.assert_close(ours, tiny.gradients(network.model), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("beams", [1, 2, 4, 9])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_search_finds_what_generate_does_for_each_sentence_alone(beams, seed):
+def test_the_search_finds_what_generate_does_for_each_sentence_alone(seed):
     torch.manual_seed(seed)
-    recipe = build_recipe({"translate.size": 2, "translate.width": 128, "translate.beams": beams})
+    recipe = build_recipe({"translate.size": 2, "translate.width": 128})
     cases = [Case((s[: 3 + 2 * n],), t) for n, (s, t) in enumerate(pairs(14, seed))]
     words = translate.new_tokenizer(recipe, cases)
     model = translate.new_model(recipe, words)
@@ -141,12 +142,24 @@ def test_the_search_finds_what_generate_does_for_each_sentence_alone(beams, seed
     network = as_translator(model, words, tiny.CPU, "fp32")
     sources = [own.source for own in translate.encode(cases, words, 64)]
     limits = [4 + number for number in range(len(sources))]
-    expected = [
-        model.generate(torch.as_tensor(ids).long()[None], max_length=limit + 1)[0, 1:-1].tolist()
-        for ids, limit in zip(sources, limits, strict=True)
-    ]
-    assert search(frozen_copy(network), sources, limits, beams) == expected
-    assert {len(own) + 1 == limit for own, limit in zip(expected, limits, strict=True)} == {True, False}
+    cut = set()
+    for beams in (1, 2, 4, 9):
+        expected = [
+            model.generate(torch.tensor([ids.tolist()]), max_length=limit + 1, num_beams=beams)[
+                0, 1:-1
+            ].tolist()
+            for ids, limit in zip(sources, limits, strict=True)
+        ]
+        assert search(frozen_copy(network), sources, limits, beams) == expected
+        cut |= {len(own) + 1 == limit for own, limit in zip(expected, limits, strict=True)}
+    assert cut == {True, False}
+
+
+def test_bf16_translates_as_well(trained):
+    sources, references = zip(*pairs(40, seed=3), strict=True)
+    network = as_translator(*load_stock(AutoModelForSeq2SeqLM, trained / "translate"), tiny.CPU, "bf16")
+    written = translating.translate(frozen_copy(network), sources)
+    assert translation_scores(written, list(references))["bleu"] > 80
 
 
 def test_a_run_stopped_in_its_second_epoch_ends_the_same_despite_dropout(tmp_path, capsys):
