@@ -84,7 +84,7 @@ def translate(bench: Bench) -> Sides:
     best = sweep(
         lambda trial: bench.peer("translate", job | {"epochs": 0.1, "rate": 1e-3} | trial).seconds, choices
     )
-    best |= sweep(lambda trial: -peer(best | trial).quality["BLEU"], {"rate": [2e-3, 1e-3, 4e-3]})
+    best |= sweep(lambda trial: -peer(best | trial).quality["BLEU"], {"rate": [1e-3, 2e-3, 5e-4]})
     epochs = next(halves / 2 for halves in range(2, 20) if ours(halves / 2).quality["BLEU"] >= max(scores))
     return {
         f"trueup, {epochs} epochs": partial(ours, epochs),

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trueup.stages.engine.hardware import release_memory
+from trueup.stages.engine.head import head_matrix
 from trueup.stages.engine.network import Network
 
 LINEAR = (nn.Linear, Conv1D)
@@ -37,7 +38,7 @@ def add_adapters(network: Network, rank: int, new_tokens: Sequence[int] = ()) ->
     for layer in layers:
         layer.weight.data = layer.weight.data.to(network.dtype)
     if (head := model.get_output_embeddings()) is not None and not new_tokens:
-        network.frozen_head = head.weight.detach().to(network.dtype)
+        network.frozen_head = head_matrix(head.weight, model.config, network.dtype)
     release_memory()
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trueup.stages.engine.adapters import LINEAR, merged_weight
 from trueup.stages.engine.blocks import Projection, read_blocks
+from trueup.stages.engine.head import head_matrix
 from trueup.stages.engine.network import HEADS, Network
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
@@ -62,5 +63,8 @@ def frozen_copy(network: Network) -> Network:
         for name, module in model.named_modules():
             taken = id(module) in memo or "lora_" in name or "base_layer" in name or name in HEADS
             if not taken and isinstance(getattr(module, "base_layer", module), LINEAR):
-                memo[id(module)] = FrozenLinear(*merged_weight(module), network.dtype)
+                weight, bias = merged_weight(module)
+                if module is model.get_output_embeddings():
+                    weight = head_matrix(weight, model.config, network.dtype)
+                memo[id(module)] = FrozenLinear(weight, bias, network.dtype)
     return replace(network, model=copy.deepcopy(model, memo), adapter=None, frozen_blocks=blocks)

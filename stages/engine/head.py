@@ -23,6 +23,17 @@ def finish_logits(raw: Tensor, config: Any) -> Tensor:
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
+def head_matrix(weight: Tensor, config: Any, dtype: torch.dtype) -> Tensor:
+    """The output layer's weight in `dtype`, less its mean row if that rounds it.
+
+    Moving all logits together changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
+    """
+    weight = weight.detach()
+    if weight.dtype == dtype or logit_rules(config)[1]:  # a cap does depend on where they lie
+        return weight.to(dtype)
+    return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+
+
 def chosen_logprobs(
     model: Any,
     hidden: Tensor,
@@ -33,7 +44,7 @@ def chosen_logprobs(
 ) -> Tensor:
     """(tokens,) log-probabilities of `targets`, from (tokens, width) hidden states.
 
-    `frozen` stands for the output layer's weight, and is in `dtype` already.
+    `frozen` stands for the output layer's weight, and is a `head_matrix` already.
     """
     layer = model.get_output_embeddings()
     needs_gradient = torch.is_grad_enabled() and hidden.requires_grad
@@ -68,7 +79,7 @@ class _ChosenLogprobs(torch.autograd.Function):
         dtype: torch.dtype,
         needs_gradient: bool,
     ) -> Tensor:
-        states, matrix = hidden.to(dtype), weight.to(dtype)
+        states, matrix = hidden.to(dtype), head_matrix(weight, config, dtype)
         offset = None if bias is None else bias.to(dtype)
         scale, cap = logit_rules(config)
 

@@ -10,6 +10,7 @@ from trueup.stages.engine.adapters import add_adapters
 from trueup.stages.engine.forward import hidden_states, infer, token_logprobs
 from trueup.stages.engine.models import as_network
 from trueup.stages.engine.packing import pack, split_by_budget
+from trueup.stages.engine.sampler import Request, Sampler
 
 
 def plain_logprobs(model, ids, targets, temperature):
@@ -74,6 +75,25 @@ def test_bf16_stays_close_and_gives_fp32_gradients():
     assert 0 < (logprobs - token_logprobs(exact, sequences, targets)).abs().mean() < 0.05
     logprobs.sum().backward()
     assert {gradient.dtype for gradient in tiny.gradients(rounded.model).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_bf16_stays_close_when_all_logits_are_far_from_zero_as_in_gpt2(lora):
+    exact, rounded = (tiny.network("gpt2", own, tie_word_embeddings=False) for own in ("fp32", "bf16"))
+    for network in (exact, rounded):
+        network.model.transformer.ln_f.bias.data[0] = 10
+        network.model.lm_head.weight.data[:, 0] = -20
+    if lora:
+        add_adapters(rounded, 4)
+    sequences = tiny.family(0)
+    targets = [np.arange(1, len(ids)) for ids in sequences]
+    errors = token_logprobs(rounded, sequences, targets) - token_logprobs(exact, sequences, targets)
+    assert errors.abs().mean() < 0.05
+
+    (reply,) = Sampler(rounded).generate([Request(sequences[0], 40)])
+    whole = np.array([*sequences[0], *reply.tokens], np.int32)
+    expected = token_logprobs(exact, [whole], [np.arange(len(sequences[0]), len(whole))])
+    assert (torch.tensor(reply.logprobs) - expected).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2"])
