@@ -41,7 +41,7 @@ def finetune(bench: Bench, lm_weight: float) -> Sides:
         return replace(measurement, quality={"accuracy": evaluate(folder, "labels", test)["accuracy"]})
 
     short = job | {"tokens": bench.write("short", rows[: max(len(rows) // 4, 32)])}
-    choices = {"precision": PRECISIONS, "sorted": [True, False], "micro_batch": [32, 8, 2]}
+    choices = {"micro_batch": [8, 32, 2], "precision": PRECISIONS, "sorted": [True, False]}
     best = sweep(lambda trial: bench.peer("finetune", short | trial).seconds, choices)
     job |= best | {"tokens": bench.write("tokens", rows)}
     return {
@@ -96,8 +96,8 @@ def beams(bench: Bench, sentences: int) -> Sides:
     """Beam search with one trained model, from text to text."""
     cases = _parallel(bench)[:sentences]
     job = {"model": bench.translator, "texts": bench.write("texts", (case.texts[0] for case in cases))}
-    sizes = {"micro_batch": [128, 64, 256, 512]} if sentences > 1 else {"micro_batch": [1]}
-    return _writing(bench, "beams", job, GENERATE | {"attention": ["eager", "sdpa"]} | sizes, cases)
+    sizes = {"micro_batch": [128, 64, 256]} if sentences > 1 else {"micro_batch": [1]}
+    return _writing(bench, "beams", job, sizes | {"attention": ["eager", "sdpa"]} | GENERATE, cases)
 
 
 def prompted(bench: Bench) -> Sides:

@@ -158,17 +158,17 @@ def sorting(job: Any) -> dict[str, Any]:
 
 
 def finetune(job: Any) -> Result:
-    """Without dropout, as in trueup. The auxiliary loss takes logits only where there is no padding."""
+    """As in trueup, there is no dropout, and the auxiliary loss leaves out padding and the last mark."""
     from peft import get_peft_model
 
     class WithLanguageLoss(transformers.Trainer):
         def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
             output = model(**inputs, output_hidden_states=True, use_cache=False)
-            loss, real = output.loss, inputs["attention_mask"][:, 1:].bool()
+            loss, real = output.loss, inputs["attention_mask"][:, 2:].bool()
             if job.lm_weight:
                 with self.accelerator.autocast():
-                    logits = output.hidden_states[-1][:, :-1][real] @ model.get_input_embeddings().weight.T
-                targets = inputs["input_ids"][:, 1:][real]
+                    logits = output.hidden_states[-1][:, :-2][real] @ model.get_input_embeddings().weight.T
+                targets = inputs["input_ids"][:, 1:-1][real]
                 loss = loss + job.lm_weight * torch.nn.functional.cross_entropy(logits.float(), targets)
             return loss
 

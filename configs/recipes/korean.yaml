@@ -3,6 +3,7 @@
 # to learn from preferences instead, set reward.data.
 about: |
   한국어로 짧게 말을 걸어 보세요. 작은 모델이어서 내용은 믿을 수 없습니다.
+  문장이 자주 깨지면 --temperature 0을 붙여 보세요.
 pretrain:
   data: wikimedia/wikipedia:20231101.ko:train[:5000]  # all of it is downloaded
   size: 6
