@@ -18,7 +18,7 @@ class Flops:
     head: int
 
     @classmethod
-    def of(cls, model: Any) -> "Flops":
+    def of(cls, model: Any) -> Flops:
         layers = (layer for layer in model.base_model.modules() if not isinstance(layer, torch.nn.Embedding))
         weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
         return cls(2 * weights, 2 * model.get_output_embeddings().weight.numel())

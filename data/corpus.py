@@ -45,7 +45,7 @@ class Corpus:
     @classmethod
     def open(
         cls, sources: Sources, held_out: float, exclude: Sources = (), deduplicate: bool = True
-    ) -> "Corpus":
+    ) -> Corpus:
         """Reads everything once, the first time. Of most documents only the verdict is kept."""
         formats = ["".join(path.suffixes).lower() for path, _ in [*files_of(sources), *files_of(exclude)]]
         key = [content_hash(sources), content_hash(exclude), formats, deduplicate]

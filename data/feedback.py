@@ -47,7 +47,7 @@ class Judgement(Question):
     written: str | None = None
 
     @model_validator(mode="after")
-    def _a_rank_each(self) -> "Judgement":
+    def _a_rank_each(self) -> Judgement:
         if self.ranks is not None and len(self.ranks) != len(self.answers):
             raise ValueError("it needs a rank for each answer")
         return self

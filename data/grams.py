@@ -27,7 +27,7 @@ class Grams:
     owners: NDArray[np.int64]
     texts: int
 
-    def runs(self, length: int) -> "Grams":
+    def runs(self, length: int) -> Grams:
         """Every `length` neighbours within one text, as one hash."""
         count = max(len(self.hashes) - length + 1, 0)
         mixed = self.hashes[:count].copy()
@@ -37,7 +37,7 @@ class Grams:
         inside = self.owners[:count] == self.owners[length - 1 : length - 1 + count]
         return Grams(mixed[inside], self.owners[:count][inside], self.texts)
 
-    def where(self, chosen: NDArray[np.bool_]) -> "Grams":
+    def where(self, chosen: NDArray[np.bool_]) -> Grams:
         return Grams(self.hashes[chosen], self.owners[chosen], self.texts)
 
     def count(self, chosen: NDArray[np.bool_] | slice = slice(None)) -> NDArray[np.int64]:

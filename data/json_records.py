@@ -59,7 +59,7 @@ class _Window:
                     place = f"line {self._line + lines}, " if lines else ""
                     problem = f"{error.msg.removesuffix(' at')} at {place}column {error.colno}"
                     raise Malformed(self.where, f"this record is not valid JSON ({problem})") from None
-            except (RecursionError, ValueError):
+            except RecursionError, ValueError:
                 raise Malformed(
                     self.where, "this record is not valid JSON, or is nested too deeply"
                 ) from None

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.sources import Source
@@ -14,8 +14,6 @@ from trueup.data import tables
 from trueup.data.json_records import json_records
 from trueup.data.malformed import Malformed, numbered_lines
 from trueup.data.sources import TEXT_FORMATS, suffix
-
-Item = TypeVar("Item")
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _OTHER_FORMATS = (
@@ -43,6 +41,7 @@ class Account:
     encodings: Counter[str] = field(default_factory=Counter)  # files, by how they were decoded
     layouts: Counter[str] = field(default_factory=Counter)  # records
     ignored: Counter[str] = field(default_factory=Counter)  # fields that a layout does not use
+    notes: Counter[str] = field(default_factory=Counter)  # what was changed in records that are kept
     first_malformed: str | None = None
 
     def decoding(self, file: IO[str]) -> None:
@@ -53,7 +52,7 @@ def starts_as_json(head: str) -> bool:
     return bool(_JSON_START.match(head))
 
 
-def read_records(
+def read_records[Item](
     path: Path,
     source: Source,
     account: Account,

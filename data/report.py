@@ -100,6 +100,7 @@ def counted(kind: str, account: Account, usable: int) -> dict[str, Any]:
         "read": account.read,
         "records": usable,
         "dropped": dict(+account.dropped),
+        "notes": dict(+account.notes),
         "first_malformed": account.first_malformed,
     }
 

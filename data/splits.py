@@ -3,7 +3,7 @@
 import hashlib
 import unicodedata
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 from trueup.data.examples import Example, question_of
 from trueup.data.turns import Conversation
@@ -14,9 +14,6 @@ Split = Literal["train", "selection", "test"]
 class Weighted(Protocol):
     @property
     def weight(self) -> float: ...
-
-
-Record = TypeVar("Record", bound=Weighted)
 
 
 def unit_hash(text: str) -> float:
@@ -36,7 +33,7 @@ def draw_of(example: Example) -> float:
     return unit_hash(question_of(example.prompt) or "\n".join(sorted(example.answers)))
 
 
-def divide(
+def divide[Record: Weighted](
     records: list[Record], held_out: float, draw: Callable[[Any], float] = draw_of
 ) -> tuple[list[Record], list[Record]]:
     """An epoch's records, and the held-out ones in an order of which any start is a fair sample."""

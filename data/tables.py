@@ -219,6 +219,6 @@ def _parsed(cell: Any, name: str, where: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
             pass
     return Malformed(where, f"'{name}' starts like a list of messages, but is not valid JSON")

@@ -134,7 +134,7 @@ def _unquoted(value: Any) -> Any:
     """JSON that a file keeps inside a string."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value
 
 

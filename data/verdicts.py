@@ -75,5 +75,5 @@ def _spelling(label: Any) -> str:
     """The same for 1, 1.0 and "1"."""
     try:
         return f"{float(label):g}" if not isinstance(label, bool) else str(label).lower()
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return plain_name(str(label))

@@ -36,7 +36,7 @@ class Options:
 
 @dataclass
 class Session:
-    sampler: "Sampler"
+    sampler: Sampler
     options: Options
     picker: Scorer | None = None
     history: Conversation = field(default_factory=list)
@@ -68,7 +68,7 @@ class Session:
         *self.history, asked, _ = self.history
         self.answer(asked["content"])
 
-    def _best(self, turns: Conversation, request: "Request") -> Iterator[str]:
+    def _best(self, turns: Conversation, request: Request) -> Iterator[str]:
         assert self.picker
         codec, count = self.sampler.network.codec, self.options.best_of
         replies = self.sampler.generate([replace(request, seed=f"{request.seed} {n}") for n in range(count)])
@@ -122,7 +122,7 @@ def chat(name: str, prompt: str | None, options: Options, scorer: str | None) ->
             say(str(error))
 
 
-def stream_answer(sampler: "Sampler", request: "Request") -> Iterator[str]:
+def stream_answer(sampler: Sampler, request: Request) -> Iterator[str]:
     from trueup.stages.engine.pieces import Pieces
 
     pieces = Pieces(sampler.network.codec)

@@ -26,7 +26,7 @@ KIND_STAGES = {"text": "pretrain", "sft": "sft", "preference": "reward", "prompt
 KIND_STAGES |= {stage: stage for stage in ASIDE}
 
 
-def read_steps(recipe: Recipe, due: list[Step]) -> dict[str, "Contents"]:
+def read_steps(recipe: Recipe, due: list[Step]) -> dict[str, Contents]:
     """Read all that the stages will, so that a bad record is found before an earlier stage takes hours."""
     for step in due:
         for term in (*step.scorer, *step.judge):
@@ -50,8 +50,8 @@ def read_steps(recipe: Recipe, due: list[Step]) -> dict[str, "Contents"]:
 
 
 def check_steps(
-    recipe: Recipe, contents: dict[str, "Contents"], start: str | None
-) -> tuple["Outline | None", dict[str, "Report"]]:
+    recipe: Recipe, contents: dict[str, Contents], start: str | None
+) -> tuple[Outline | None, dict[str, Report]]:
     """Say what each stage will make of its data. This needs a tokenizer, whose import takes seconds."""
     from trueup.pipeline.preview import Outline, preview
 
@@ -113,7 +113,7 @@ def check_files(arguments: list[str], kind: str, options: dict[str, Any], as_jso
         print_check(facts)
 
 
-def _read(recipe: Recipe, stage: str) -> "Contents":
+def _read(recipe: Recipe, stage: str) -> Contents:
     if stage == "pretrain":
         from trueup.data.corpus import open_corpus
 

@@ -98,7 +98,7 @@ def start_of(folder: Path) -> Path | None:
     return model_folder(moved or named)
 
 
-def open_policy(folder: Path, precision: Precision = "auto") -> "Network":
+def open_policy(folder: Path, precision: Precision = "auto") -> Network:
     from trueup.stages.engine import models
     from trueup.stages.engine.hardware import pick_device
 
@@ -126,14 +126,14 @@ def open_policy(folder: Path, precision: Precision = "auto") -> "Network":
 
 
 def request_for(
-    network: "Network",
+    network: Network,
     turns: Conversation,
     temperature: float,
     max_new_tokens: int,
     seed: int | str,
     *,
     quiet: bool = False,
-) -> "Request":
+) -> Request:
     """To answer as much of the conversation as fits the model."""
     from trueup.stages.engine.sampler import Request
 

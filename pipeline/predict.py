@@ -59,7 +59,7 @@ def find_model(name: str, task: str | None) -> tuple[Path, str]:
     return find_policy(name), task
 
 
-def open_classifier(folder: Path) -> tuple["Network", "Task"]:
+def open_classifier(folder: Path) -> tuple[Network, Task]:
     from transformers import AutoModelForSequenceClassification
 
     from trueup.data.labels import Task
@@ -110,7 +110,7 @@ def _written(write: Callable[[list[str]], list[str]], records: list[list[str]]) 
     return write([" ".join(own) for own in records])
 
 
-def _labels(network: "Network", task: "Task", records: list[list[str]]) -> list[str]:
+def _labels(network: Network, task: Task, records: list[list[str]]) -> list[str]:
     from trueup.stages.engine.classifying import answers
 
     texts = 1 if task.kind == "multiple-choice" else None
@@ -125,7 +125,7 @@ def _trained_for(folder: Path) -> str | None:
     """By the model's config, so that an exported folder is known too."""
     try:
         config = dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return None
     if config.get("model_type") == "marian" and (folder / "tokenizer.json").is_file():
         return "translation"

@@ -34,13 +34,13 @@ class Outline:
     tokenizer: Any
 
     @classmethod
-    def of(cls, recipe: Recipe, folder: Path | None) -> "Outline":
+    def of(cls, recipe: Recipe, folder: Path | None) -> Outline:
         if folder:
             return cls(*load_outline(folder))
         return cls(*pretrain.new_outline(recipe, open_corpus(recipe)))
 
     @classmethod
-    def made_for(cls, contents: Contents, context: int | None) -> "Outline":
+    def made_for(cls, contents: Contents, context: int | None) -> Outline:
         """A stand-in with a tokenizer trained on the examples themselves, for want of a model."""
         assert not isinstance(contents, Corpus)
         examples = contents[0][:: len(contents[0]) // 5000 + 1]

@@ -37,7 +37,7 @@ def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest | None:
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format_version"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise UserError(f"{path} is damaged or not trueup's. Move {folder} away to run it again.") from None
     if version > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer trueup (format {version}). Upgrade trueup.")

@@ -168,7 +168,7 @@ def _model_facts(folder: Path) -> dict[str, Any]:
         path = next((folder / name for name in names if (folder / name).is_file()), None)
         try:
             return dict(json.loads(path.read_bytes())) if path else {}
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             return {}
 
     config, adapter = content("config.json"), content("adapter/adapter_config.json", "adapter_config.json")

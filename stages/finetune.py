@@ -97,7 +97,7 @@ def task_loss(network: Network, lessons: list[Lesson], task: Task, lm_weight: fl
     taught[ends] = False
     owners = np.repeat(np.arange(len(lessons)), [sum(map(len, own.sequences)) for own in lessons])[taught]
     shares = torch.as_tensor(1 / np.bincount(owners)[owners], dtype=torch.float32, device=network.device)
-    sums["lm_loss"] = -next_logprobs(network, hidden[np.flatnonzero(taught)], following[taught]) @ shares
+    sums["lm_loss"] = -next_logprobs(network, hidden[torch.as_tensor(taught)], following[taught]) @ shares
     return {"loss": sums["task_loss"] + lm_weight * sums["lm_loss"]} | sums
 
 

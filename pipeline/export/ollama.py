@@ -38,7 +38,7 @@ def _template(codec: ChatCodec) -> str:
     try:
         before, after, _ = around("system", "user")
         opening = "{{ if .System }}" + before + "{{ .System }}" + after + "{{ else }}" + opening + "{{ end }}"
-    except (TemplateError, ValueError):
+    except TemplateError, ValueError:
         pass  # it takes no system prompt
     # What comes before a turn depends on whose the last one was.
     return "".join(

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.pipeline.policies import Model, open_policy
@@ -17,7 +17,6 @@ from trueup.stages.engine.network import Network
 from trueup.stages.engine.pieces import Pieces
 from trueup.stages.engine.sampler import Reply, Request, Sampler
 
-Value = TypeVar("Value")
 MOST_ANSWERS = 256  # being written or waiting
 
 
@@ -72,13 +71,13 @@ class Engine:
         self._active: dict[Sampler, list[Generation]] = {}
         threading.Thread(target=self._work, daemon=True).start()
 
-    async def call(self, task: Callable[[], Value]) -> Value:
+    async def call[Value](self, task: Callable[[], Value]) -> Value:
         """Run it between two steps. Tokenizers and models are not safe in two threads at once."""
         result: Future[Value] = Future()
         self._tasks.put((task, result))
         return await asyncio.wrap_future(result)
 
-    def loaded(self, model: Model, load: Callable[[], Value]) -> Value:
+    def loaded[Value](self, model: Model, load: Callable[[], Value]) -> Value:
         """In a task: the model as `load` gave it, or anew if a run has replaced it."""
         if self._loaded.get(model.name, ("",))[0] != model.fingerprint:
             self._loaded.pop(model.name, None)

@@ -13,11 +13,11 @@ from trueup.stages.engine.loop import Batch, Carried, fit
 from trueup.stages.engine.mixing import Mixing
 from trueup.stages.engine.optimizers import adamw
 from trueup.stages.engine.setting import Setting
-from trueup.stages.engine.updates import Item, Loss
+from trueup.stages.engine.updates import Loss, Trainable
 from trueup.stages.engine.verdict import Verdict
 
 
-def align(
+def align[Item: Trainable](
     setting: Setting,
     guard: Guard,
     batches: Callable[[int], Iterator[Batch[Item]]],

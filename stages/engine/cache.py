@@ -79,7 +79,7 @@ class SlotCache:
         self._lengths = lengths + 1
         positions = torch.from_numpy(lengths).to(network.device, non_blocking=True)
         if not network.replays:
-            whole = [(slice(0, len(lengths)), lengths.max() + 1)]
+            whole = [(slice(0, len(lengths)), int(lengths.max()) + 1)]
             return self._decode(
                 _bands(lengths + 1) if network.device.type == "cpu" else whole, tokens, positions
             )
@@ -190,7 +190,7 @@ class PaddedCache:
         return self._run(ids)[-len(prompts) :]
 
     def advance(self, tokens: Tensor) -> Tensor:
-        self._rows = [np.append(row, token) for row, token in zip(self._rows, tokens.tolist(), strict=True)]
+        self._rows = list(map(np.append, self._rows, tokens.int().cpu().numpy(), strict=True))
         self._mask = F.pad(self._mask, (0, 1), value=1)
         return self._run(tokens[:, None])
 

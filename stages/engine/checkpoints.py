@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import torch
 from safetensors import SafetensorError
@@ -17,7 +17,6 @@ from trueup.stages.engine.hardware import from_all
 from trueup.stages.engine.signals import deferred_signals
 from trueup.stages.engine.states import read_state, write_state
 
-Value = TypeVar("Value")
 # By file name, the states that this process writes. It is called on all of them.
 States = Callable[[], dict[str, Any]]
 
@@ -36,7 +35,7 @@ class Checkpoints:
         self._known: dict[str, Any] = saved.get("known", {})
         self._log: IO[str] | None = None
 
-    def once(self, name: str, compute: Callable[[], Value]) -> Value:
+    def once[Value](self, name: str, compute: Callable[[], Value]) -> Value:
         """A value that JSON can hold, which a resumed stage does not compute again."""
         if name not in self._known:
             self._known[name] = compute()

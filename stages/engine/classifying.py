@@ -45,7 +45,7 @@ def task_scores(task: Task, cases: Sequence[Case], given: Sequence[float]) -> di
     right = (ours == wanted).astype(float)
     scores = {"accuracy": float(right.mean()), "accuracy_margin": margin(right[:, None].tolist())}
     # What always giving the same answer gets.
-    scores["majority_accuracy"] = float(np.bincount(wanted).max() / len(wanted))
+    scores["majority_accuracy"] = float(np.bincount(wanted.astype(int)).max() / len(wanted))
     return scores | ({"matthews": matthews(ours, wanted)} if task.classes else {})
 
 

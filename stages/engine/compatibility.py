@@ -61,7 +61,7 @@ def _packing_agrees(network: Network, ids: Any, expected: Tensor) -> bool:
 
     try:
         hidden = run_packed(network, packing.tokens, packing.positions, attend)
-    except (TypeError, AttributeError, ValueError, RuntimeError):
+    except TypeError, AttributeError, ValueError, RuntimeError:
         return False  # the model does not hand `attend` down, or needs a mask of its own
 
     # A short trial shows neither windows and chunks that only a mask applies, nor positions that are

@@ -1,5 +1,6 @@
 """Scorers that are a user's Python function."""
 
+import annotationlib
 import copy
 import functools
 import importlib.util
@@ -26,12 +27,14 @@ class Function:
     function: Callable[..., Any]
 
     def __call__(self, conversations: list[Conversation], records: list[Record] | None = None) -> list[float]:
-        wanted = "record" in inspect.signature(self.function).parameters
+        # As strings, because an annotation may name something that is imported only for type checking.
+        signature = inspect.signature(self.function, annotation_format=annotationlib.Format.STRING)
+        wanted = "record" in signature.parameters
         extra = {"record": copy.deepcopy(records or [{} for _ in conversations])} if wanted else {}
         result = self.function(copy.deepcopy(conversations), **extra)
         try:
             scores = [float(value) for value in result]
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             scores = []
         if len(scores) != len(conversations) or not all(map(math.isfinite, scores)):
             raise UserError(

@@ -5,7 +5,6 @@ import os
 import platform
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -17,9 +16,6 @@ from trueup.stages.engine.processes import MEETING_PLACE, launched_processes
 
 # How long a process waits for a silent one. The first may be saving a large model.
 PATIENCE = timedelta(minutes=30)
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 
 def pick_device(wanted: Device) -> torch.device:
@@ -76,12 +72,12 @@ def start_accelerator(wanted: Device) -> Accelerator:
     return accelerator
 
 
-def from_all(own: Item) -> list[Item]:
+def from_all[Item](own: Item) -> list[Item]:
     """Each process's value, the first's first. Every process gets them."""
     return list(gather_object([own]))
 
 
-def spread(
+def spread[Item, Outcome](
     accelerator: Accelerator, work: Callable[[list[Item]], list[Outcome]], items: Sequence[Item]
 ) -> list[Outcome]:
     """Each process does `work` on a run of the items. All of them get all outcomes, in order."""

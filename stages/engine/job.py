@@ -24,7 +24,7 @@ class Job:
     recipe: Recipe
     accelerator: Any
     folder: Path  # to write into; it gets its final name when the stage has finished
-    checkpoints: "Checkpoints"
+    checkpoints: Checkpoints
     data: Sources
     start: Path | None  # the model to start from, or None to make a new one
     start_name: str | None = None  # that model as other tools should name it

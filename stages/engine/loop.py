@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -17,12 +17,12 @@ from trueup.stages.engine.network import Network
 from trueup.stages.engine.optimizers import rate_factor
 from trueup.stages.engine.terminal import progress
 from trueup.stages.engine.trackers import tracking
-from trueup.stages.engine.updates import Goal, Item, Loss, Updater
+from trueup.stages.engine.updates import Goal, Loss, Trainable, Updater
 from trueup.stages.engine.zero import ZeroUpdater
 
 
 @dataclass(frozen=True)
-class Batch(Generic[Item]):
+class Batch[Item: Trainable]:
     """The items of one update, the same on every process, and anything to log with it."""
 
     items: Sequence[Item]
@@ -39,7 +39,7 @@ class Carried(Protocol):
     def restore(self, state: Any) -> None: ...
 
 
-def fit(
+def fit[Item: Trainable](
     job: Job,
     network: Network,
     batches: Callable[[int], Iterable[Batch[Item]]],
@@ -129,14 +129,14 @@ def _diverged(job: Job, cause: str) -> UserError:
     )
 
 
-def shuffled_batches(
+def shuffled_batches[Item: Trainable](
     items: Sequence[Item], batch_size: int, seed: int, size: Callable[[Item], int], start: int = 0
 ) -> Iterator[Batch[Item]]:
     """Batches of `batch_size` for ever, in a new order each epoch. An epoch's last batch may be smaller."""
     return itertools.islice(_epochs(items, batch_size, random.Random(seed), size), start, None)
 
 
-def _epochs(
+def _epochs[Item: Trainable](
     items: Sequence[Item], batch_size: int, rng: random.Random, size: Callable[[Item], int]
 ) -> Iterator[Batch[Item]]:
     while True:

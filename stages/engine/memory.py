@@ -1,19 +1,16 @@
 """Going on with smaller pieces of work when the device runs out of memory."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from trueup.stages.engine.network import Network
 from trueup.stages.engine.terminal import say
 
-Outcome = TypeVar("Outcome")
-
 SMALLEST_SHARE = 1 / 256
 
 
-def within_memory(
+def within_memory[Outcome](
     network: Network, attempt: Callable[[], Outcome], undo: Callable[[], None] = lambda: None
 ) -> Outcome:
     """Call `attempt` until it fits, halving the network's budgets for good after each failure."""

@@ -22,7 +22,7 @@ from trueup.stages.engine.network import Network, head_of
 from trueup.stages.engine.packing import Indices
 
 
-def load_scorer(folder: Path, device: torch.device, precision: Precision) -> "RewardModel | Classifier":
+def load_scorer(folder: Path, device: torch.device, precision: Precision) -> RewardModel | Classifier:
     model, tokenizer = load_stock(AutoModelForSequenceClassification, folder)
     # Only of our own reward models is it known at which token they were trained to be read.
     if hasattr(model.config, "reward_offset"):

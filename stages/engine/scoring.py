@@ -52,7 +52,7 @@ class Scorer:
 
 
 def open_scorer(
-    terms: Sequence[Term], device: "torch.device | None" = None, precision: Precision = "auto"
+    terms: Sequence[Term], device: torch.device | None = None, precision: Precision = "auto"
 ) -> Scorer:
     """Without a device, a model goes on the best one."""
 

@@ -27,7 +27,7 @@ def damaged_file(folder: Path) -> Path | None:
     """The first file of a sealed folder that is missing or has changed."""
     try:
         hashes = dict(json.loads((folder / SEAL).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except FileNotFoundError, ValueError, TypeError:
         return folder / SEAL
     paths = {folder / name: expected for name, expected in hashes.items()}
     wrong = (path for path, expected in paths.items() if not path.is_file() or _hash(path) != expected)

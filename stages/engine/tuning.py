@@ -13,7 +13,7 @@ from trueup.stages.engine.loop import Batch, fit, shuffled_batches
 from trueup.stages.engine.models import save_model
 from trueup.stages.engine.network import DEFAULT_MAX_LENGTH, Network
 from trueup.stages.engine.optimizers import adamw, default_rate, rate_factor
-from trueup.stages.engine.updates import Item, Loss
+from trueup.stages.engine.updates import Loss, Trainable
 
 LORA_FROM_PARAMETERS = 50_000_000
 
@@ -53,7 +53,7 @@ def step_count(config: Learning, per_epoch: int, default_epochs: float) -> int:
     return config.steps or math.ceil((config.epochs or default_epochs) * per_epoch)
 
 
-def schedule(
+def schedule[Item: Trainable](
     job: Job, items: Sequence[Item], default_epochs: float, size: Callable[[Item], int] | None = None
 ) -> tuple[Callable[[int], Iterator[Batch[Item]]], dict[str, Any]]:
     """A fixed set of items as batches from any step on, and the `steps` and `epochs` to run."""
@@ -68,7 +68,7 @@ def schedule(
     return batches, {"steps": steps, "epochs": round(steps / per_epoch, 3)}
 
 
-def supervise(
+def supervise[Item: Trainable](
     job: Job,
     network: Network,
     items: Sequence[Item],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +28,12 @@ class Trainable(Protocol):
     def terms(self) -> int: ...
 
 
-Item = TypeVar("Item", bound=Trainable)
-
 # Sums over the items' terms, never means: "loss" is minimised and the rest is logged.
-Loss = Callable[[Network, list[Item]], dict[str, Tensor]]
+type Loss[Item: Trainable] = Callable[[Network, list[Item]], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Goal(Generic[Item]):
+class Goal[Item: Trainable]:
     """Items whose mean loss an update lowers."""
 
     items: Sequence[Item]
@@ -90,7 +88,7 @@ class Updater:
         self._accelerator.free_memory()
 
     def state(self) -> Any:
-        return list(map(moments, self._optimizers, self._keys))
+        return list(map(moments, self._optimizers, self._keys, strict=True))
 
     def restore(self, state: Any) -> None:
         for optimizer, keys, own in zip(self._optimizers, self._keys, state, strict=True):

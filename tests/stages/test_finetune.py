@@ -114,7 +114,7 @@ def test_the_loss_is_gpt_1s():
         Case(("what",), "2", ("owl", "the cat", "the bear is")),
     ]
     network.model.score = torch.nn.Linear(network.width, 1, bias=False)
-    lessons = list(map(Lesson, encode_cases(task, cases, words), map(task.target, cases)))
+    lessons = list(map(Lesson, encode_cases(task, cases, words), map(task.target, cases), strict=True))
     sums = task_loss(network, lessons, task, 0.5)
     sums["loss"].backward()
     ours, expected = tiny.gradients(network.model), 0

@@ -68,3 +68,17 @@ def test_loading_never_runs_a_folders_code_or_pickle(tmp_path):
     (folder / "model.safetensors").unlink()
     torch.save(tiny.model().state_dict(), folder / "pytorch_model.bin")
     assert tiny.trueup("chat", folder, "--prompt", "Hi") == 2
+
+
+def test_a_function_may_be_annotated_with_a_name_that_only_type_checkers_import(tmp_path):
+    tiny.write_lines(
+        tmp_path / "typed.py",
+        [
+            "from typing import TYPE_CHECKING",
+            "if TYPE_CHECKING:",
+            "    from elsewhere import Chat, Record",
+            "def gold(conversations: list[Chat], record: list[Record]) -> list[float]:",
+            "    return [row['gold'] for row in record]",
+        ],
+    )
+    assert load_function(f"{tmp_path}/typed.py:gold")(CONVERSATIONS[:1], [{"gold": 2}]) == [2.0]
