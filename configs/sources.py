@@ -36,6 +36,10 @@ class Columns(Section):
     system: str | None = None
     prompt: Names | None = None
     answer: str | None = None
+    reasoning: Names | None = None
+    tools: str | None = None
+    rating: Names | None = None
+    min_rating: float | None = None
     chosen: str | None = None
     rejected: str | None = None
     answers: Names | None = None

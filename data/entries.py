@@ -1,8 +1,9 @@
 """A record under its mapping: whole conversations, and what the record says of them."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,38 @@ from trueup.configs.sources import Columns, Source
 from trueup.data import recognition, verdicts
 from trueup.data.examples import Record
 from trueup.data.fields import as_number, as_text, fields_of, look_up, plain_name, shown
+from trueup.data.label_studio import flatten_task
 from trueup.data.malformed import Malformed
+from trueup.data.prefixes import shared_length
+from trueup.data.ratings import Marks, marks_of
 from trueup.data.recognition import CHATS, Kind, Mapping
 from trueup.data.records import Account, read_records
-from trueup.data.turns import Conversation, NotText, ends_with_answer, read_turns, with_tools
+from trueup.data.transcripts import without_template_marks
+from trueup.data.turns import (
+    FROM_TEMPLATE,
+    NOTE,
+    SEPARATOR,
+    Conversation,
+    NotText,
+    add_reasoning,
+    ends_with_answer,
+    read_tools,
+    read_turns,
+    with_tools,
+)
 from trueup.data.verdicts import Verdict
 
 CHAT_CHARACTERS, CHAT_TURNS = 1_000_000, 2_000
 # Stands for the prompt where a file has none by design. An empty cell in a prompt column is a mistake.
 NO_PROMPT = {"role": "user", "content": "", "absent": "yes"}
+
+SHARED_PROMPT = "texts whose shared start is their prompt"
+JOINED_PREFILL = "answers joined to the start that their prompt gives"
+PREFILL_LEFT_OUT = "prompts without the start of an answer that they end with"
+
+_TOOLS = ("tools", "functions")
+# Where a prompt that two texts share ends, by preference: a question or a line, or else a sentence.
+_PROMPT_ENDS = (re.compile(r"[?？:](?=\s)|\S(?=[ \t]*\n)"), re.compile(r"[.!。](?=\s)"))
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,8 @@ class Entry:
     verdicts: list[Verdict] | None = None
     score: float | None = None  # of a lone answer, to be compared with those of other records
     record: Record | None = None
+    marks: Marks = field(default_factory=dict)  # the fields that may rate a lone answer
+    left_out: str | None = None  # the reason, if the record itself says not to learn from it
 
 
 def read_entries(path: Path, source: Source, kind: Kind, account: Account) -> Iterator[Entry]:
@@ -46,29 +72,29 @@ def read_entries(path: Path, source: Source, kind: Kind, account: Account) -> It
         if not isinstance(record, dict):
             raise Malformed(where, f"the record is {shown(record)}, not an object with fields")
         entries = []
-        for item in each_item(record, columns, where):
+        for item in each_item(flatten_task(record), columns, where):
             fields = fields_of(item)
             mapping = recognition.mapping_for(fields, columns)
+            marks = _marks(fields, mapping, columns) if kind != "prompts" else {}
             mapped_chat = (
-                kind == "sft"
+                (kind == "sft" or marks)
                 and columns
                 and isinstance(columns.prompt, str)
                 and _is_chat(fields, columns.prompt)
             )
-            if not (recognition.suits(mapping, kind) or mapped_chat):
+            if not (recognition.is_usable(fields, mapping, columns, kind) or mapped_chat):
                 raise _unknown(item, kind, where, _lacking(mapping, kind))
             try:
                 readable = {name: value for name, value in item.items() if not isinstance(value, Malformed)}
-                entries.append(replace(_entry(fields, mapping, kind, where), record=readable))
+                entries.append(replace(_entry(fields, mapping, kind, where), record=readable, marks=marks))
             except NotText:
                 entries.append(Entry(where, []))
             if _lost_its_prompt(entries[-1], fields, mapping, prompts):
                 raise _unknown(item, kind, where, "instruction" if "instruction" in prompts else "prompt")
             if (key := str(mapping)) not in descriptions:
                 descriptions[key] = recognition.describe(mapping)
-                account.ignored.update(
-                    name for name in _unused(fields, mapping) if name not in ("tools", "history")
-                )
+                read_unasked = ["history", *(name for name in _TOOLS if read_tools(fields.get(name)))]
+                account.ignored.update(name for name in _unused(fields, mapping) if name not in read_unasked)
             unmet.difference_update(
                 [
                     name
@@ -115,15 +141,22 @@ def _entry(fields: dict[str, Any], mapping: Mapping, kind: Kind, where: str) -> 
         )
         return [(mapping[key], item) for item in items]
 
-    prompt = _prompt(fields, mapping, value, where)
+    prompt, tools = _prompt(fields, mapping, value, where), _tools(fields, mapping, where)
+
+    def finished(turns: Conversation) -> Conversation:
+        return _within_limits(with_tools(turns, tools), where)
 
     def conversation(name: str, answer: Any) -> Conversation:
+        if name == mapping.get("prompt"):  # ms-swift's chosen answer is the chat's last turn
+            return finished(prompt)
         turns = read_turns(answer, "assistant", where, name)
-        if turns[0]["role"] == "assistant":
-            return _within_limits(prompt + turns, where)
-        # An answer that opens with another role is a whole conversation, and repeats the prompt.
-        lacks_system = prompt[0]["role"] == "system" != turns[0]["role"]
-        return _within_limits(prompt[:1] + turns if lacks_system else turns, where)
+        if turns[0]["role"] != "assistant":  # it is a whole conversation, and repeats the prompt
+            lacks_system = prompt[0]["role"] == "system" != turns[0]["role"]
+            return finished(prompt[:1] + turns if lacks_system else turns)
+        if mapping.get("chosen") == mapping.get("prompt", ()):
+            return finished(prompt[:-1] + turns)
+        turns[-1] = add_reasoning(turns[-1], _reasoning(fields, mapping, where))
+        return finished(_continued(prompt, turns) if isinstance(answer, str) else prompt + turns)
 
     if "chosen" in mapping:
         names = [mapping["chosen"], mapping.get("rejected", "rejected")]
@@ -131,19 +164,30 @@ def _entry(fields: dict[str, Any], mapping: Mapping, kind: Kind, where: str) -> 
         for name in names:
             if isinstance(value(name), int | float):  # most likely the index of an answer
                 raise Malformed(where, f"'{name}' must be text, not {shown(value(name))}")
-        return Entry(where, [conversation(name, value(name)) for name in names], [(0, len(names) - 1)])
+        conversations = _with_shared_prompt([conversation(name, value(name)) for name in names])
+        left_out = _contradicted_by_scores(fields, mapping, where) if kind == "preference" else None
+        return Entry(where, conversations, [(0, len(names) - 1)], left_out=left_out)
     if not recognition.suits(mapping, "preference"):
-        name = mapping.get("answer")
-        return Entry(where, [conversation(name, value(name)) if name else _within_limits(prompt, where)])
+        if name := mapping.get("answer"):
+            return Entry(where, [conversation(name, value(name))])
+        if (
+            kind == "prompts"
+            and prompt[-1]["role"] == "assistant"
+            and mapping["prompt"] not in (*CHATS, "text")
+        ):
+            prompt[-1] = prompt[-1] | {NOTE: PREFILL_LEFT_OUT}
+        return Entry(where, [finished(prompt)])
 
     answers = values("answers")
     if not 0 < len(answers) <= verdicts.MOST_ANSWERS:
         raise Malformed(where, f"it has {len(answers)} answers, and 1 to {verdicts.MOST_ANSWERS} are allowed")
-    conversations = [conversation(*answer) for answer in answers]
+    conversations = _with_shared_prompt([conversation(*answer) for answer in answers])
     if kind == "prompts":  # which answer is better does not matter
         return Entry(where, conversations[:1])
     if "winner" in mapping:
         labels = [label for _, label in values("winner")]
+        if not labels:
+            return Entry(where, conversations, left_out="without a vote")
         return Entry(where, conversations, verdicts.from_labels(labels, len(answers), mapping, where))
     key, sign = ("scores", 1) if "scores" in mapping else ("ranks", -1)
     scores = [sign * as_number(number, where, name) for name, number in values(key)]
@@ -157,7 +201,7 @@ def _entry(fields: dict[str, Any], mapping: Mapping, kind: Kind, where: str) -> 
 def _prompt(
     fields: dict[str, Any], mapping: Mapping, value: Callable[[str], Any], where: str
 ) -> Conversation:
-    names, tools = mapping.get("prompt", []), fields.get("tools")
+    names = mapping.get("prompt", [])
     if not names:
         prompt = [NO_PROMPT]
     elif isinstance(names, list) or names == "instruction":
@@ -171,7 +215,6 @@ def _prompt(
         raise Malformed(where, f"'{names}' must be a list of objects with a 'role' and a 'content'")
     else:
         prompt = read_turns(value(names), "user", where, names)
-        tools = tools or look_up(fields, f"{names}.tools")
     if isinstance(history := fields.get("history"), list) and history and len(prompt) == 1:
         if all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):  # Alpaca's
             history = [
@@ -186,7 +229,72 @@ def _prompt(
         and prompt[0]["role"] != "system"
     ):
         prompt = read_turns(system, "system", where, mapping["system"]) + prompt
-    return with_tools(prompt, tools)
+    return prompt
+
+
+def _tools(fields: dict[str, Any], mapping: Mapping, where: str) -> list[dict[str, Any]] | None:
+    if name := mapping.get("tools"):
+        if (tools := read_tools(look_up(fields, name))) is None:
+            raise Malformed(
+                where, f"'{name}' must be a list of tools' schemas, not {shown(look_up(fields, name))}"
+            )
+        return tools
+    prompt = look_up(fields, mapping["prompt"]) if isinstance(mapping.get("prompt"), str) else None
+    beside_messages = fields_of(prompt) if isinstance(prompt, dict) else {}  # as in OpenAI's pairs
+    found = (read_tools(place.get(name)) for place in (fields, beside_messages) for name in _TOOLS)
+    return next(filter(None, found), None)
+
+
+def _reasoning(fields: dict[str, Any], mapping: Mapping, where: str) -> str:
+    names = mapping.get("reasoning", [])
+    found = {name: look_up(fields, name) for name in ([names] if isinstance(names, str) else names)}
+    return "\n\n".join(as_text(text, where, name) for name, text in found.items() if text is not None)
+
+
+def _marks(fields: dict[str, Any], mapping: Mapping, columns: Columns | None) -> Marks:
+    if recognition.suits(mapping, "preference"):
+        return {}
+    return marks_of(fields, columns, list(map(plain_name, recognition.names_in(mapping))))
+
+
+def _continued(prompt: Conversation, answer: Conversation) -> Conversation:
+    """The prompt with an answer given as text. If the prompt starts that answer, they are one turn."""
+    if any(turn.get(NOTE) == FROM_TEMPLATE for turn in prompt):
+        answer = [turn | {"content": without_template_marks(turn["content"])} for turn in answer]
+    if prompt[-1]["role"] != "assistant":
+        return prompt + answer
+    joined = {"content": prompt[-1]["content"] + answer[0]["content"], NOTE: JOINED_PREFILL}
+    return [*prompt[:-1], answer[0] | joined, *answer[1:]]
+
+
+def _with_shared_prompt(conversations: list[Conversation]) -> list[Conversation]:
+    """Texts that have no prompt and start with the same question or sentence take that as their prompt."""
+    if len(conversations) < 2 or any(turns[-2:-1] != [NO_PROMPT] for turns in conversations):
+        return conversations
+    texts = [turns[-1]["content"] for turns in conversations]
+    shared = texts[0][: shared_length(min(texts), max(texts))]
+    ends = next(filter(None, ([match.end() for match in end.finditer(shared)] for end in _PROMPT_ENDS)), None)
+    if not ends:
+        return conversations
+    rest = shared[ends[-1] :]
+    separator = rest[: len(rest) - len(rest.lstrip())]
+    prompt = {"role": "user", "content": shared[: ends[-1]], SEPARATOR: separator}
+    return [
+        [*turns[:-2], prompt, turns[-1] | {"content": text[ends[-1] + len(separator) :], NOTE: SHARED_PROMPT}]
+        for turns, text in zip(conversations, texts, strict=True)
+    ]
+
+
+def _contradicted_by_scores(fields: dict[str, Any], mapping: Mapping, where: str) -> str | None:
+    """Why to leave a pair out, if its own scores do not prefer the chosen answer."""
+    names = mapping.get("scores")
+    found = {name: look_up(fields, name) for name in names} if isinstance(names, list) else {}
+    if len(found) != 2 or any(score in (None, "") for score in found.values()):
+        return None
+    chosen, rejected = (as_number(score, where, name) for name, score in found.items())
+    if chosen > rejected:
+        return None
+    return "tied" if chosen == rejected else "whose scores prefer the rejected answer"
 
 
 def _is_chat(fields: dict[str, Any], name: str) -> bool:

@@ -1,10 +1,13 @@
 """The one shape that records of every layout take: a prompt and its answers, best first."""
 
+import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trueup.configs.errors import UserError
+from trueup.data.reasoning import split_reasoning
 from trueup.data.sources import Sources, name_of
 from trueup.data.turns import Conversation
 
@@ -21,6 +24,12 @@ class Example:
     weight: float = field(default=1.0, compare=False)
     file: str = field(default="", compare=False)  # its name, without the folder
     record: Record | None = field(default=None, compare=False)  # kept for prompts only
+    few_shot_turns: int = field(default=0, compare=False)  # opening turns that many other prompts share
+
+    @property
+    def question(self) -> str:
+        """The first thing that the user says after any few-shot turns. It decides the example's split."""
+        return question_of(self.prompt[self.few_shot_turns :])
 
 
 def with_answer(prompt: Conversation, answer: str) -> Conversation:
@@ -32,6 +41,13 @@ def question_of(prompt: Conversation) -> str:
     return next(
         (turn["content"] for turn in prompt if turn["role"] == "user" and turn["content"].strip()), ""
     )
+
+
+def teaches_reasoning(examples: Sequence[Example]) -> bool:
+    """Whether any of the assistant's turns has reasoning."""
+    earlier = (turn["content"] for e in examples for turn in e.prompt if turn["role"] == "assistant")
+    last = (answer for example in examples for answer in example.answers)
+    return any(split_reasoning(answer)[0] for answer in itertools.chain(last, earlier))
 
 
 def nothing_usable(sources: Sources, dropped: Counter[str], advice: str) -> UserError:

@@ -79,10 +79,19 @@ def in_batches(texts: Iterable[str], characters: int = BATCH_CHARACTERS) -> Iter
 
 
 def quoted(texts: Sequence[str], documents: Iterable[str]) -> NDArray[np.bool_]:
-    """Which of the texts are in the documents: they have runs of words, and each of them occurs there."""
-    runs = words_of(texts).runs(OVERLAP_WORDS)
-    wanted, missing = np.unique(runs.hashes), np.ones(len(runs.hashes), bool)
-    for batch in in_batches(documents) if len(wanted) else ():
-        found = words_of(batch).runs(OVERLAP_WORDS).hashes
-        missing &= ~np.isin(runs.hashes, found[among(found, wanted)])
-    return (runs.count() > 0) & (runs.count(missing) == 0)
+    """Which of the texts are in the documents: each of their runs of words occurs there.
+
+    A text that is shorter than a run must occur whole.
+    """
+    words = words_of(texts)
+    lengths = np.minimum(words.count(), OVERLAP_WORDS)
+    runs = {n: words.where(lengths[words.owners] == n).runs(n) for n in np.unique(lengths).tolist() if n}
+    wanted = {length: np.unique(grams.hashes) for length, grams in runs.items()}
+    missing = {length: np.ones(len(grams.hashes), bool) for length, grams in runs.items()}
+    for batch in in_batches(documents) if runs else ():
+        batch_words = words_of(batch)
+        for length, grams in runs.items():
+            found = batch_words.runs(length).hashes
+            missing[length] &= ~np.isin(grams.hashes, found[among(found, wanted[length])])
+    absent = sum((grams.count(missing[length]) for length, grams in runs.items()), np.zeros(len(texts)))
+    return (lengths > 0) & (absent == 0)

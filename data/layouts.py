@@ -1,20 +1,26 @@
 """A stage's sources as examples: what each record teaches, or why it teaches nothing."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from trueup.configs.errors import UserError
+from trueup.configs.sources import Columns
+from trueup.data import ratings
 from trueup.data.entries import NO_PROMPT, Entry, read_entries
 from trueup.data.examples import Example, Record, nothing_usable, question_of
 from trueup.data.recognition import Kind
 from trueup.data.records import Account
 from trueup.data.sources import Sources, files_of, name_of
-from trueup.data.turns import UNTAUGHT, Conversation
+from trueup.data.splits import with_few_shot_turns
+from trueup.data.turns import NOTE, SEPARATOR, UNTAUGHT, Conversation
 from trueup.data.verdicts import MOST_ANSWERS, from_scores
 
 STAGE_KINDS: dict[str, Kind] = {"sft": "sft", "reward": "preference", "dpo": "preference"}
 STAGE_KINDS |= dict.fromkeys(("label", "ppo", "grpo"), "prompts")
+
+LOW_SCORE = "with a low score"
 
 _EXPECTED = {
     "sft": "'messages', or 'prompt' and 'completion', or 'instruction' and 'output'",
@@ -30,19 +36,22 @@ def read_examples(
     account = account or Account()
     examples: list[Example] = []
     for path, source in files_of(sources):
-        name = path.name
-        for entry in _grouped(read_entries(path, source, kind, account), kind):
+        entries = _with_ratings(
+            list(read_entries(path, source, kind, account)), source.columns, kind, account
+        )
+        for entry in _grouped(entries, kind):
+            account.notes.update(_notes(entry, kind))
             for example in _examples(entry, kind):
                 if isinstance(example, str):
                     account.dropped[example] += 1
                 else:
                     record = entry.record if kind == "prompts" else None
-                    examples.append(replace(example, weight=source.weight, file=name, record=record))
+                    examples.append(replace(example, weight=source.weight, file=path.name, record=record))
     if not examples:
         raise nothing_usable(
             sources, account.dropped, account.first_malformed or f"Give each record {_EXPECTED[kind]}."
         )
-    return examples, account.dropped.copy()
+    return with_few_shot_turns(examples), account.dropped.copy()
 
 
 def read_conversations(sources: Sources) -> list[tuple[list[Conversation], Record | None]]:
@@ -63,14 +72,50 @@ def read_conversations(sources: Sources) -> list[tuple[list[Conversation], Recor
     return records
 
 
-def _grouped(entries: Iterator[Entry], kind: Kind) -> Iterator[Entry]:
+def _with_ratings(entries: list[Entry], columns: Columns | None, kind: Kind, account: Account) -> list[Entry]:
+    """A file's entries under their ratings: SFT leaves the bad ones out, and preferences compare them."""
+    places = [index for index, entry in enumerate(entries) if entry.marks and entry.conversations]
+    records = [_rated(entries[index]) for index in places]
+    if kind == "sft":
+        rejections, fields = ratings.rejections_of(records, columns)
+        for index in itertools.compress(places, rejections):
+            entries[index] = replace(entries[index], left_out=LOW_SCORE)
+    else:
+        scores, fields = ratings.scores_of(records, columns)
+        if records and not fields:
+            raise UserError(
+                f"{records[0].where}: no 'chosen' field, and '{next(iter(records[0].marks))}' is no rating. "
+                "If a higher number in it means a better answer, name it in columns.rating."
+            )
+        for index, score in zip(places, scores, strict=True):
+            entries[index] = replace(
+                entries[index], score=score, left_out="unrated" if score is None else None
+            )
+    for name in fields:
+        del account.ignored[name.partition(".")[0]]
+    return entries
+
+
+def _rated(entry: Entry) -> ratings.Rated:
+    *prompt, answer = entry.conversations[0]
+    return ratings.Rated(entry.where, entry.marks, str(prompt), answer["content"], tuple(entry.record or ()))
+
+
+def _notes(entry: Entry, kind: Kind) -> list[str]:
+    """What to tell the user of how the entry's turns were read. Only SFT learns from earlier turns."""
+    keys = (NOTE, UNTAUGHT) if kind == "sft" else (NOTE,)
+    turns = {id(turn): turn for conversation in entry.conversations for turn in conversation}
+    return [turn[key] for turn in turns.values() for key in keys if key in turn]
+
+
+def _grouped(entries: list[Entry], kind: Kind) -> Iterator[Entry]:
     """The entries, with lone scored answers to one prompt joined into one."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         if entry.score is None:
             yield entry
         else:
-            groups[str(entry.conversations[0][:-1])].append(entry)
+            groups[str(_plain(entry.conversations[0][:-1]))].append(entry)
     lowest = min((entry.score or 0 for group in groups.values() for entry in group), default=0)
     varied = any(entry.score != lowest for group in groups.values() for entry in group)
     for group in groups.values():
@@ -94,6 +139,8 @@ def _examples(entry: Entry, kind: Kind) -> list[Example | str]:
     conversations, verdicts = entry.conversations, entry.verdicts
     if not conversations:
         return ["with a part that is not text"]
+    if entry.left_out:
+        return [entry.left_out]
     if verdicts is None:
         return [_example(conversations, kind)]
     if kind == "preference":
@@ -106,7 +153,7 @@ def _examples(entry: Entry, kind: Kind) -> list[Example | str]:
         margins[better] += 1
         margins[worse] -= better != worse
     if kind == "sft" and not margins:
-        return ["tied" if verdicts else "with a low score"]
+        return ["tied" if verdicts else LOW_SCORE]
     return [_example([conversations[margins.most_common(1)[0][0] if margins else 0]], kind)]
 
 
@@ -138,4 +185,4 @@ def _example(conversations: list[Conversation], kind: Kind) -> Example | str:
 
 
 def _plain(turns: Conversation) -> Conversation:
-    return [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+    return [{key: turn[key] for key in ("role", "content", SEPARATOR) if key in turn} for turn in turns]

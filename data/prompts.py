@@ -4,11 +4,13 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from trueup.configs.errors import UserError
 from trueup.data.chat import ChatCodec, Tokens
+from trueup.data.chat_template import Unrenderable
 from trueup.data.examples import Example, Record, nothing_usable
 from trueup.data.sources import Sources
 from trueup.data.splits import copies, prompt_key, unit_hash
@@ -42,16 +44,33 @@ def answer_room(examples: list[Example], codec: ChatCodec, max_length: int, want
 
 
 def draw_prompts(
-    examples: list[Example], codec: ChatCodec, room: int, seed: int, counts: Counter[str]
+    examples: list[Example],
+    codec: ChatCodec,
+    room: int,
+    seed: int,
+    counts: Counter[str],
+    *,
+    by_record: bool = False,
 ) -> Iterator[Prompt]:
-    """Each distinct prompt that fits `room` tokens, in random order, encoded only when it is drawn."""
-    distinct = sorted({prompt_key(e.prompt): e for e in sorted(examples, key=lambda e: e.weight)}.items())
-    drawn = [e for key, e in distinct for _ in range(copies(e.weight, key[-1][1]))]
+    """Each distinct prompt that fits `room` tokens, in random order, encoded only when it is drawn.
+
+    `by_record` draws a prompt once for each distinct record that has it, for a scorer that reads the columns.
+    """
+
+    def identity(example: Example) -> tuple[Any, str]:
+        return prompt_key(example.prompt), repr(example.record) if by_record else ""
+
+    distinct = sorted({identity(e): e for e in sorted(examples, key=lambda e: e.weight)}.items())
+    drawn = [e for _, e in distinct for _ in range(copies(e.weight, e.prompt[-1]["content"]))]
     random.Random(seed).shuffle(drawn)
     for example in drawn:
         prompt = example.prompt
-        turns = codec.fit_prompt(prompt, room)
-        ids = codec.encode_prompt(turns)
+        try:
+            turns = codec.fit_prompt(prompt, room)
+            ids = codec.encode_prompt(turns)
+        except Unrenderable as error:
+            counts[error.reason] += 1
+            continue
         if len(ids) > room:
             counts["prompts too long"] += 1
         else:

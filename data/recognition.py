@@ -10,7 +10,9 @@ import yaml
 
 from trueup.configs.sources import Columns
 from trueup.data.fields import fields_of, first_of, look_up, plain_name
-from trueup.data.turns import ends_with_answer, is_transcript
+from trueup.data.label_studio import VOTES
+from trueup.data.ratings import marks_of
+from trueup.data.turns import REASONING_FIELDS, ends_with_answer, holds_turns
 
 Kind = Literal["sft", "preference", "prompts"]
 Mapping = dict[str, Any]  # the keys of `Columns`
@@ -24,10 +26,18 @@ _PAIRS = (
     ("preferred_output", "non_preferred_output"),
     ("chosen_response", "rejected_response"),
 )
+_PAIR_SCORES = (
+    ["score_chosen", "score_rejected"],
+    ["chosen_score", "rejected_score"],
+    ["chosen_rating", "rejected_rating"],
+    ["chosen_reward", "rejected_reward"],
+)
+_SWIFT_REJECTED = ("rejected_response", "rejected_messages")  # ms-swift's, beside an ordinary chat
 _LISTS = ("answers", "responses", "completions", "candidates", "outputs", "text")
 _SCORES = ("scores", "score", "rewards", "reward", "ratings", "rating", "overall_score")
 _RANKS = ("ranks", "rank")  # never "ranking", which may just as well list the answers in order
 _WINNERS = ("winner", "label", "preferred", "preference", "better", "choice")
+_NO_FIELDS = {"each", "min_rating"}  # keys of `Columns` that name no field of an item
 _SIDE = re.compile(r"(response|answer|output|completion|conversation|a)(_?)([ab012])")
 _NAMED = {
     ("instruction", "output"): "Alpaca",
@@ -46,27 +56,37 @@ def recognise(fields: dict[str, Any]) -> Mapping:
         more = {"instruction": ("input", "context"), "question": ("context",)}.get(prompt, ())
         joined = [prompt, *(name for name in more if isinstance(fields.get(name), str | int | float))]
         mapping["prompt"] = joined if len(joined) > 1 else prompt
-    elif is_transcript(fields.get("text")):
+    elif holds_turns(fields.get("text")):
         mapping["prompt"] = "text"
     if system := first_of(("system", "system_prompt"), fields):
         mapping["system"] = system
+    answered = prompt in CHATS and ends_with_answer(fields[prompt])
+    chosen = prompt if answered else first_of(_ANSWERS, fields)
+    rejected = first_of(_SWIFT_REJECTED, fields)
+    if chosen and rejected and not first_of(("chosen", "chosen_response"), fields):
+        return mapping | {"chosen": chosen, "rejected": rejected}
     answers = _answers(fields)
-    if "answer" in answers and prompt in CHATS and ends_with_answer(fields[prompt]):
+    if "answer" in answers and answered:
         return mapping  # the other field is a note about the chat, such as the right result
+    reasoning = first_of(REASONING_FIELDS, fields)
+    if "answer" in answers and reasoning and isinstance(fields[reasoning], str):
+        answers["reasoning"] = reasoning
     return mapping | answers
 
 
 def _answers(fields: dict[str, Any]) -> Mapping:
     for chosen, rejected in _PAIRS:
         if chosen in fields or rejected in fields:
-            return {"chosen": chosen, "rejected": rejected}
+            scores = next((names for names in _PAIR_SCORES if fields.keys() >= set(names)), None)
+            return {"chosen": chosen, "rejected": rejected} | ({"scores": scores} if scores else {})
     if sides := _sides(fields):
         scores = [
             f"score_{side[-1]}" if f"score_{side[-1]}" in fields else f"score{side[-1]}" for side in sides
         ]
         if all(name in fields for name in scores):
             return {"answers": sides, "scores": scores}
-        if winner := first_of(_WINNERS, fields):
+        votes = VOTES if isinstance(fields.get("annotations"), list) and "data" in fields else None
+        if winner := first_of(_WINNERS, fields) or votes:
             return {"answers": sides, "winner": winner}
     for name in _LISTS:
         if isinstance(items := fields.get(name), list) and items:
@@ -78,11 +98,10 @@ def _answers(fields: dict[str, Any]) -> Mapping:
                 if isinstance(fields.get(measure := first_of(names, fields) or ""), list):
                     return {"answers": name, key: measure}
     answers = [name for name in _ANSWERS if name in fields]
-    if answers and str(fields.get("label")).lower() in ("true", "false"):  # TRL's unpaired preferences
-        return {"answers": answers[0], "scores": "label"}
     # Beside a "response" or some options, an "answer" may be only the right result.
     alone = len(answers) == 1 and not first_of(("b", "choices", "options"), fields)
-    return {"answer": answers[0]} if alone or first_of(_ANSWERS[:2], fields) else {}
+    judged = bool(answers) and str(fields.get("label")).lower() in ("true", "false")
+    return {"answer": answers[0]} if alone or judged or first_of(_ANSWERS[:2], fields) else {}
 
 
 def _sides(fields: dict[str, Any]) -> list[str]:
@@ -96,11 +115,12 @@ def _sides(fields: dict[str, Any]) -> list[str]:
 
 def mapping_for(fields: dict[str, Any], columns: Columns | None) -> Mapping:
     """The user's mapping. What it leaves open, the prompt or the answers, is recognised."""
-    given = {key: value for key, value in columns or () if value is not None and key != "each"}
+    given = {key: value for key, value in columns or () if value is not None and key not in _NO_FIELDS}
     found = recognise(fields)
     if given.keys() & {"answer", "chosen", "rejected", "answers"}:
-        found = {key: found[key] for key in ("prompt", "system") if key in found}
-    elif given.keys() & {"scores", "ranks", "winner"}:
+        kept = ("prompt", "system", "reasoning") if "answer" in given else ("prompt", "system")
+        found = {key: found[key] for key in kept if key in found}
+    elif given.keys() & {"scores", "ranks", "winner"} and "chosen" not in found:
         answers = found.get("answers") or found.get("answer") or _sides(fields)
         found = {key: found[key] for key in ("prompt", "system") if key in found}
         found |= {"answers": answers} if answers else {}
@@ -118,20 +138,27 @@ def suits(mapping: Mapping, kind: Kind) -> bool:
     return "prompt" in mapping and (whole or "answer" in mapping)
 
 
+def is_usable(fields: dict[str, Any], mapping: Mapping, columns: Columns | None, kind: Kind) -> bool:
+    """As `suits`, but lone answers with a rating also give preferences, where a prompt has several."""
+    rated = kind == "preference" and suits(mapping, "sft") and marks_of(fields, columns)
+    return bool(rated) or suits(mapping, kind)
+
+
 def names_in(mapping: Mapping) -> list[str]:
     values = (value for key, value in mapping.items() if key != "values")
     return [name for value in values for name in (value if isinstance(value, list) else [value])]
 
 
 def names_given(columns: Columns | None) -> list[str]:
-    return names_in(columns.model_dump(exclude_none=True, exclude={"each"})) if columns else []
+    return names_in(columns.model_dump(exclude_none=True, exclude=_NO_FIELDS)) if columns else []
 
 
 def is_header(names: list[str], columns: Columns | None, kind: Kind) -> bool:
     fields = dict.fromkeys(map(plain_name, names), "")
     mapping = mapping_for(fields, columns)
     given = names_given(columns)
-    return (bool(given) or suits(mapping, kind)) and all(look_up(fields, name) is not None for name in given)
+    usable = bool(given) or is_usable(fields, mapping, columns, kind)
+    return usable and all(look_up(fields, name) is not None for name in given)
 
 
 def describe(mapping: Mapping) -> str:

@@ -2,12 +2,15 @@
 
 import heapq
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from trueup.configs.errors import UserError
 from trueup.data.chat import ChatCodec, Encoded
+from trueup.data.chat_template import Unrenderable
 from trueup.data.corpus import Corpus
 from trueup.data.duplicates import REASONS
 from trueup.data.examples import Example
@@ -36,7 +39,9 @@ def report_examples(
     """For prompts, `max_length` is the room that their answers leave."""
     # A template refuses an order of roles, so one chat of each order shows whether it will take them all.
     for example in {tuple(turn["role"] for turn in e.prompt): e for e in examples}.values():
-        codec.encode_prompt(example.prompt)
+        with suppress(Unrenderable):
+            codec.encode_prompt(example.prompt)
+    _refuse_templated_text(examples, codec)
     keys = Counter((prompt_key(e.prompt), () if kind == "prompts" else e.answers) for e in examples)
     facts = counted(kind, account, len(examples)) | {"duplicates": len(examples) - len(keys)}
     if kind == "preference":
@@ -47,13 +52,21 @@ def report_examples(
 
     def encode(example: Example, length: int) -> list[Encoded]:
         if kind != "prompts":
-            return codec.encode(example, length)
+            return codec.encode_chat(example, length) if kind == "sft" else codec.encode(example, length)
         turns = codec.fit_prompt(example.prompt, length)
         ids = codec.encode_prompt(turns)
         return [Encoded(ids, np.zeros(len(ids), bool), len(turns) < len(example.prompt), len(ids) > length)]
 
-    drawn = heapq.nlargest(SAMPLE_RECORDS, examples, key=lambda example: draw_of(example) * 1e6 % 1)
-    whole = [encode(example, 1 << 30) for example in drawn]
+    drawn, whole, unrenderable = [], [], list[Unrenderable]()
+    for example in heapq.nlargest(SAMPLE_RECORDS, examples, key=lambda example: draw_of(example) * 1e6 % 1):
+        try:
+            whole.append(encode(example, 1 << 30))
+            drawn.append(example)
+        except Unrenderable as error:
+            unrenderable.append(error)
+    if not drawn:
+        raise UserError(f"{unrenderable[0]} The same goes for the others. Use a model whose template can.")
+    facts["unrenderable"] = len(unrenderable) / (len(drawn) + len(unrenderable))
     lengths = [max(len(chat.ids) for chat in chats) for chats in whole]
     sample = [
         chats if length <= max_length else encode(e, max_length)
@@ -114,11 +127,27 @@ def measured(lengths: list[int], max_length: int) -> dict[str, Any]:
     }
 
 
+def _refuse_templated_text(examples: list[Example], codec: ChatCodec) -> None:
+    """The reader takes well-known templates apart. This finds text that has this model's own."""
+    for example in examples if codec.is_chat else ():
+        for text in (turn["content"].lstrip() for turn in example.prompt if turn["role"] == "user"):
+            if (
+                text.startswith(tuple(codec.template.turn_tokens))
+                and codec.template.count_turn_tokens(text) > 1
+            ):
+                raise UserError(
+                    f"{example.file}: the prompt {text[:60]!r} already has a chat template, and would get a "
+                    "second. Give the turns as messages, or as plain text without the template's tokens."
+                )
+
+
 def _fate(chats: list[Encoded], kind: Kind) -> str | None:
     if not any(chat.cut for chat in chats):
         return "without_oldest_turns" if chats[0].shortened else None
     teaches = (
-        chats[0].answer_mask.any() if kind != "preference" else not np.array_equal(chats[0].ids, chats[1].ids)
+        any(chat.answer_mask.any() for chat in chats)
+        if kind != "preference"
+        else not np.array_equal(chats[0].ids, chats[1].ids)
     )
     return "with_cut_answer" if teaches else "too_long_to_use"
 

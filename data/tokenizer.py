@@ -1,6 +1,6 @@
 """Making and loading tokenizers, and the templates and special tokens that the stages add to them."""
 
-import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -77,18 +77,20 @@ def add_chat_template(tokenizer: Any) -> list[int]:
     return list(tokenizer.convert_tokens_to_ids([TURN_START, TURN_END]))
 
 
-def prepare_for_scoring(tokenizer: Any, end_of_turn: int) -> None:
-    """Make a stock classification head read the end-of-turn token.
+def token_ids(tokenizer: Any, text: str) -> list[int]:
+    """The text's tokens with none added, where a special token's name stands for that token."""
+    backend = tokenizer.backend_tokenizer
+    # The wrapper leaves its last call's settings on the backend.
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = False
+    return list(backend.encode(text, add_special_tokens=False).ids)
 
-    Such a head reads the last token that is not padding. So the template must stop at the end of the
-    turn, without the newline that usually follows, and padding must be another token.
-    """
-    end = json.dumps(tokenizer.convert_ids_to_tokens(end_of_turn), ensure_ascii=False)
-    template = tokenizer.get_chat_template().removesuffix("\n")  # as Jinja does with a whole template
-    tokenizer.chat_template = (
-        "{% set text %}" + template + "{% endset %}"
-        "{% if add_generation_prompt or " + end + " not in text %}{{ text }}"
-        "{% else %}{{ text.rpartition(" + end + ")[0] + " + end + " }}{% endif %}"
-    )
-    if tokenizer.pad_token_id in (None, end_of_turn, tokenizer.eos_token_id):
-        tokenizer.add_special_tokens({"pad_token": PAD})
+
+def markup_tokens(tokenizer: Any) -> dict[int, str]:
+    """The added tokens that are special or look like a tag. DeepSeek's turn tokens are not marked special."""
+    return {
+        index: token.content
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)
+    }

@@ -16,6 +16,7 @@ MOST_ANSWERS = 100  # to one prompt; their pairs grow with the square
 # The index of the better and of the worse answer, or None for a tie.
 Verdict = tuple[int, int] | None
 
+_PLACES = ("left", "right")  # Label Studio's names for the first and the second answer
 _TIES = ("tie", "draw", "equal", "same", "both", "neither", "tie_(bothbad)", "both_bad", "무승부")
 
 
@@ -60,6 +61,8 @@ def _side(label: Any, mapping: Mapping, where: str) -> int | None:
             *((name[-1], f"model_{name[-1]}") if name[-2:] in ("_a", "_b") else ()),
         ):
             return side
+    if _spelling(label) in _PLACES:
+        return _PLACES.index(_spelling(label))
     if _spelling(label) in _TIES:
         return None
     if not _spelling(label):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from trueup.configs.schema import ALIGNING, Finetune, Recipe, Translate
 from trueup.configs.scorers import split_function
 from trueup.data.examples import Example
 from trueup.data.layouts import read_examples
-from trueup.data.prompts import answer_room
+from trueup.data.prompts import answer_room, draw_prompts
 from trueup.data.report import Report
 from trueup.data.splits import divide, prompt_key
 from trueup.pipeline.plan import Step, has_input
@@ -153,9 +154,8 @@ def _pretrain(recipe: Recipe, report: Report, parameters: int) -> Work:
 
 
 def _sft(recipe: Recipe, report: Report) -> Work:
-    chats = [chat for (chat,) in report.sample]
     length, own = _tokens(report, recipe.sft.batch_size)
-    taught = float(np.mean([chat.answer_mask.sum() for chat in chats]))
+    taught = float(np.mean([sum(chat.answer_mask.sum() for chat in chats) for chats in report.sample]))
     train, unseen = map(len, divide(report.examples, recipe.held_out))
     per_epoch = max(math.ceil(train / recipe.sft.batch_size), 1)
     trained = tuning.step_count(recipe.sft, per_epoch, sft.default_epochs(train)) * train / per_epoch
@@ -314,14 +314,15 @@ def _sampling(recipe: Recipe, stage: str, network: Network) -> Sampling:
     examples = read_examples(recipe.prompts_of(stage) + recipe.feedback_of(stage), "prompts")[0]
     length, codec = tuning.max_length(recipe, stage, network.context), network.codec
     room = answer_room(examples, codec, length, getattr(recipe.keys_of(stage), "max_new_tokens", None))
-    prompts = [codec.encode_prompt(example.prompt)[room - length :] for example in _some(examples)]
+    drawn = draw_prompts(_some(examples), codec, 1 << 30, recipe.seed, Counter())
+    prompts = [prompt.ids[room - length :] for prompt in drawn]
     distinct = len({prompt_key(example.prompt) for example in examples})
     answer = room * 2 / 3
     if recipe.sft.data:
         chats = read_examples(recipe.data_of("sft"), "sft")[0]
         taught = codec.tokenizer([chat.answers[0] for chat in _some(chats)], verbose=False)["input_ids"]
         answer = float(np.mean([min(len(ids) + 1, room) for ids in taught]))
-    return Sampling(distinct, len(pack(prompts).tokens) / len(prompts), answer)
+    return Sampling(distinct, len(pack(prompts).tokens) / max(len(prompts), 1), answer)
 
 
 def _some(examples: list[Example]) -> list[Example]:

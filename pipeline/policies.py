@@ -105,6 +105,7 @@ def open_policy(folder: Path, precision: Precision = "auto") -> Network:
     if not is_checkpoint(folder):
         return models.load_policy(folder, pick_device("auto"), precision)
     from trueup.stages.engine.adapters import add_adapters, merge_adapters
+    from trueup.stages.engine.chat_setup import restore_chat_setup
     from trueup.stages.engine.states import read_state
 
     if wrong := sealed.damaged_file(folder):
@@ -116,7 +117,7 @@ def open_policy(folder: Path, precision: Precision = "auto") -> Network:
         network = models.load_policy(start, pick_device("auto"), "fp32")
     else:
         raise UserError(f"The model that {folder} started from is gone, and it holds only what was trained.")
-    new_tokens = models.teach_turn_tokens(network) if manifest["stage"] == "sft" else []
+    new_tokens = restore_chat_setup(network, manifest["stage"], folder)
     weights = read_state(folder / "weights.safetensors")
     if any("lora_" in name for name in weights):
         add_adapters(network, manifest["config"]["lora.rank"], new_tokens)

@@ -10,11 +10,12 @@ from trueup.configs.schema import Recipe
 from trueup.data.cases import Case
 from trueup.data.chat import ChatCodec
 from trueup.data.corpus import Corpus, open_corpus
-from trueup.data.examples import Example
+from trueup.data.examples import Example, teaches_reasoning
 from trueup.data.layouts import STAGE_KINDS
 from trueup.data.prompts import answer_room
 from trueup.data.records import Account
 from trueup.data.report import Report, report_corpus, report_examples
+from trueup.data.template_patches import think_by_default
 from trueup.data.tokenizer import add_chat_template, has_chat_template, train_tokenizer
 from trueup.pipeline.aside import preview_labels, preview_translations
 from trueup.stages import pretrain
@@ -52,10 +53,12 @@ class Outline:
         )
         return cls(new_config(4, tokenizer), tokenizer)
 
-    def codec(self, *, chats: bool) -> ChatCodec:
+    def codec(self, *, chats: bool, thinks: bool = False) -> ChatCodec:
         tokenizer = copy.deepcopy(self.tokenizer)
         if chats and not has_chat_template(tokenizer):
             add_chat_template(tokenizer)
+        if thinks and tokenizer.chat_template:
+            think_by_default(tokenizer)
         return ChatCodec(tokenizer)
 
 
@@ -79,7 +82,8 @@ def preview(
     examples, account = contents
     if stage == "finetune":
         return preview_labels(recipe, examples, account, outline.tokenizer, context)
-    codec, length = outline.codec(chats=chats), tuning.max_length(recipe, stage, context)
+    codec = outline.codec(chats=chats, thinks=stage in ("sft", "dpo") and teaches_reasoning(examples))
+    length = tuning.max_length(recipe, stage, context)
     if STAGE_KINDS[stage] == "prompts":
         length -= answer_room(examples, codec, length, recipe.keys_of(stage).max_new_tokens)
     return report_examples(examples, STAGE_KINDS[stage], account, codec, length)

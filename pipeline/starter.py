@@ -10,7 +10,7 @@ from trueup.configs.schema import describe_keys
 from trueup.configs.sources import Source
 from trueup.data.documents import holds_records, read_documents
 from trueup.data.entries import read_entries
-from trueup.data.layouts import STAGE_KINDS
+from trueup.data.layouts import STAGE_KINDS, read_examples
 from trueup.data.records import Account
 from trueup.data.sources import files_of
 from trueup.stages.engine.terminal import console, printable
@@ -70,7 +70,9 @@ def stage_for(file: Path) -> str:
     for stage in ("reward", "sft", "ppo"):
         # By its first record, so that pairs with a bad one further down do not pass for chats.
         with suppress(UserError):
-            if any(read_entries(path, source, STAGE_KINDS[stage], Account())):
+            if first := next(read_entries(path, source, STAGE_KINDS[stage], Account()), None):
+                if stage == "reward" and first.marks:  # rated answers are pairs only if a prompt has several
+                    read_examples([source], "preference")
                 return stage
     try:
         next(read_documents([source]), None)

@@ -14,6 +14,7 @@ from trueup.data.chat import Encoded
 from trueup.data.layouts import read_examples
 from trueup.stages.engine import tuning
 from trueup.stages.engine.aligning import align
+from trueup.stages.engine.chat_setup import think_if_taught
 from trueup.stages.engine.evidence import measure_preferences
 from trueup.stages.engine.forward import infer, token_logprobs
 from trueup.stages.engine.guard import Guard
@@ -35,6 +36,7 @@ def run(job: Job) -> Result:
     setting, beta = Setting(job, rate_share=0.25), job.config.beta
     examples, dropped = read_examples(job.data, "preference")
     setting.counts.update(dropped - setting.counts)  # the prompts may be from the same file
+    think_if_taught(job, setting.policy, examples)
     train, held_out = divided_rankings(job, examples, setting.policy.codec, setting.length, setting.counts)
     shuffled, length = tuning.schedule(job, train, 1, lambda ranking: ranking.terms)
     setting.derived |= length
@@ -77,10 +79,9 @@ def dpo_loss(beta: float, policy: Network, rankings: list[Anchored]) -> dict[str
 
 def answers_of(rankings: Sequence[Ranking]) -> tuple[list[Any], list[Indices]]:
     chats = [chat for ranking in rankings for chat in ranking.chats]
-    return [chat.ids for chat in chats], list(map(_last_answer, chats))
+    return [chat.ids for chat in chats], list(map(_answer_positions, chats))
 
 
-def _last_answer(chat: Encoded) -> Indices:
-    """Earlier turns are the same in both of a pair, and would cancel. Nothing predicts the first token."""
-    places = np.flatnonzero(chat.answer_mask[1:]) + 1
-    return np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)[-1]
+def _answer_positions(chat: Encoded) -> Indices:
+    """Nothing predicts the first token, which is part of the answer if there is no prompt."""
+    return np.flatnonzero(chat.answer_mask[1:]) + 1

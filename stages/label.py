@@ -29,8 +29,10 @@ def run(job: Job) -> Result:
     codec, length = network.codec, tuning.max_length(job.recipe, job.stage, network.context)
     new_tokens = answer_room(examples, codec, length, config.max_new_tokens)
     # Selection prompts give the reward model its held-out pairs. Test prompts stay unseen.
-    allowed = [example for example in examples if split_of(example.prompt, recipe.held_out) != "test"]
-    drawn = draw_prompts(allowed, codec, length - new_tokens, recipe.seed, counts)
+    allowed = [example for example in examples if split_of(example, recipe.held_out) != "test"]
+    drawn = draw_prompts(
+        allowed, codec, length - new_tokens, recipe.seed, counts, by_record=scorer.takes_record
+    )
     prompts = list(itertools.islice(drawn, config.prompts))
     if not prompts:
         raise no_prompts(job.data, "label", counts)

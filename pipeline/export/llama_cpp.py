@@ -110,6 +110,9 @@ def _add_tokenizer(writer: Any, codec: ChatCodec, size: int) -> None:
     writer.add_bos_token_id(words.eos_token_id if words.bos_token_id is None else words.bos_token_id)
     writer.add_eos_token_id(words.eos_token_id)
     writer.add_eot_token_id(codec.end_of_turn)
+    # GGUF has room for one more token that ends generation.
+    if others := sorted(codec.stop_tokens - {words.eos_token_id, codec.end_of_turn}):
+        writer.add_eom_token_id(others[0])
     writer.add_add_bos_token(bool(start_of_text(words)))
     if codec.is_chat:
         writer.add_chat_template(words.get_chat_template())

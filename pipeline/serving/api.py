@@ -155,7 +155,7 @@ async def _answer(
 
     async with AsyncExitStack() as stack:
         generation = await stack.enter_async_context(
-            engine.generating(model, prompts * body.n, requests, body.stop)
+            engine.generating(model, prompts * body.n, requests, body.stop, plain_text=not chats)
         )
         if body.stream:
             return _Events(events(generation), stack.pop_all())

@@ -126,9 +126,7 @@ class Desk:
         if purpose == "verdict":
             examples = unseen_test_examples(recipe, "dpo", examples, Counter())
         else:
-            examples = [
-                example for example in examples if split_of(example.prompt, recipe.held_out) != "test"
-            ]
+            examples = [example for example in examples if split_of(example, recipe.held_out) != "test"]
         if not examples:
             raise UserError(
                 f"None of the prompts is {'held out' if purpose == 'verdict' else 'for training'}. Add some."

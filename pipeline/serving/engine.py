@@ -106,6 +106,8 @@ class Engine:
         count: int,
         requests: Callable[[Network], list[Request]],
         stops: Sequence[str] = (),
+        *,
+        plain_text: bool = False,
     ) -> AsyncIterator[Generation]:
         """`count` answers. Whatever is unfinished when the block is left is given up."""
         generation = Generation(stops)
@@ -114,7 +116,8 @@ class Engine:
             sampler = self.sampler(model)
             generation.requests = requests(sampler.network)
             for index, request in enumerate(generation.requests):
-                generation.rows[index] = (sampler.submit(request), Pieces(sampler.network.codec, stops))
+                pieces = Pieces(sampler.network.codec, stops, plain_text=plain_text)
+                generation.rows[index] = (sampler.submit(request), pieces)
             self._active.setdefault(sampler, []).append(generation)
 
         async with self.room_for(count):

@@ -26,6 +26,13 @@ class Function:
     name: str
     function: Callable[..., Any]
 
+    @property
+    def takes_record(self) -> bool:
+        return (
+            "record"
+            in inspect.signature(self.function, annotation_format=annotationlib.Format.STRING).parameters
+        )
+
     def __call__(self, conversations: list[Conversation], records: list[Record] | None = None) -> list[float]:
         # As strings, because an annotation may name something that is imported only for type checking.
         signature = inspect.signature(self.function, annotation_format=annotationlib.Format.STRING)

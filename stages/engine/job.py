@@ -30,6 +30,7 @@ class Job:
     start_name: str | None = None  # that model as other tools should name it
     scorer: Sequence[Term] = ()
     judge: Sequence[Term] = ()
+    split_by_first_turn: Sequence[str] = ()  # the run's stages that an earlier release trained
 
     @property
     def config(self) -> Any:

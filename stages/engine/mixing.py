@@ -40,5 +40,7 @@ class Mixing:
         return {"bits_per_byte_before": self._before, "bits_per_byte": self._bits_per_byte()}
 
     def _bits_per_byte(self) -> float | None:
-        size = sum(len(self._policy.codec.decode(text.ids[1:].tolist()).encode()) for text in self._held_out)
+        size = sum(
+            len(self._policy.codec.decode_text(text.ids[1:].tolist()).encode()) for text in self._held_out
+        )
         return total_nats(self._job, self._policy, self._held_out) / math.log(2) / size if size else None

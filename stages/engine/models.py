@@ -20,12 +20,11 @@ from transformers.activations import NewGELUActivation
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Precision
 from trueup.data.chat import ChatCodec
+from trueup.data.template_patches import scoring_template
 from trueup.data.tokenizer import (
     CONTINUATION_TEMPLATE,
-    add_chat_template,
-    has_chat_template,
+    PAD,
     load_tokenizer,
-    prepare_for_scoring,
 )
 from trueup.stages.engine.compatibility import choose_forward
 from trueup.stages.engine.hardware import pick_dtype, release_memory
@@ -89,10 +88,16 @@ def as_network(
         if isinstance(module, NewGELUActivation):  # GPT-2's takes eight kernels, and this is the same in one
             model.set_submodule(name, nn.GELU("tanh"))
     dtype = pick_dtype(precision, device, model.config.hidden_size)
-    network = Network(model, ChatCodec(tokenizer), dtype, folder)
+    network = Network(model, ChatCodec(tokenizer, eos_ids_of(model)), dtype, folder)
     choose_forward(network)
     release_memory()
     return network
+
+
+def eos_ids_of(model: Any) -> list[int]:
+    """The tokens at which transformers' `generate` would stop. A classifier has none."""
+    eos = model.generation_config.eos_token_id if model.can_generate() else None
+    return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
 
 
 def as_translator(model: Any, tokenizer: Any, device: torch.device, precision: Precision) -> Network:
@@ -127,25 +132,15 @@ def new_reward_model(folder: Path, device: torch.device, precision: Precision) -
     """A language model's body under a scalar head that starts at zero."""
     model, tokenizer = load_stock(AutoModelForSequenceClassification, folder, new_head=True, num_labels=1)
     nn.init.zeros_(head_of(model).weight)
-    prepare_for_scoring(tokenizer, ChatCodec(tokenizer).end_of_turn)
+    # A stock head reads the last token that is not padding. So the template must stop at the end of the
+    # turn, without the newline that usually follows, and padding must be another token.
+    codec = ChatCodec(tokenizer)
+    tokenizer.chat_template = scoring_template(tokenizer.get_chat_template(), codec.template.form)
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in codec.stop_tokens:
+        tokenizer.add_special_tokens({"pad_token": PAD})
     fit_embeddings(model, tokenizer)
     model.config.pad_token_id = tokenizer.pad_token_id
     return as_network(model, tokenizer, device, precision, folder)
-
-
-@torch.no_grad()
-def teach_turn_tokens(network: Network) -> list[int]:
-    """Give a base model a chat template. Returns the tokens whose embeddings still have to be learned."""
-    model, tokenizer = network.model, network.codec.tokenizer
-    if has_chat_template(tokenizer):
-        return []
-    start, end = add_chat_template(tokenizer)
-    fit_embeddings(model, tokenizer)
-    # The model already knows when a text is over, so the end of a turn starts out as that.
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        layer.weight[end] = layer.weight[tokenizer.eos_token_id]
-    network.codec = ChatCodec(tokenizer)
-    return [start, end]
 
 
 def save_model(network: Network, folder: Path) -> None:

@@ -47,7 +47,7 @@ def continue_pattern(
     prompts = [ids if len(ids) <= room else ids[: room - len(cue)] + cue for ids in prompts]
 
     def line(reply: Reply) -> tuple[str, str, str]:
-        return network.codec.decode(reply.tokens).lstrip().partition("\n")
+        return network.codec.decode_text(reply.tokens).lstrip().partition("\n")
 
     replies = [
         sampler.submit(

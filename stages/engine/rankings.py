@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trueup.data.chat import ChatCodec, Encoded, Tokens
+from trueup.data.chat_template import Unrenderable
 from trueup.data.examples import Example, nothing_usable, question_of
-from trueup.data.splits import divide, prompt_key
+from trueup.data.splits import divide_pairs, prompt_key
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.statistics import wins
 
@@ -44,7 +45,7 @@ def divided_rankings(
     job: Job, examples: list[Example], codec: ChatCodec, max_length: int, counts: Counter[str]
 ) -> tuple[list[Ranking], list[Ranking]]:
     """The rankings to train on, and held-out ones."""
-    taught, unseen = divide(examples, job.recipe.held_out)
+    taught, unseen = divide_pairs(examples, job.recipe.held_out, counts)
     train = encode_rankings(taught, codec, max_length, counts)
     held_out = encode_rankings(unseen, codec, max_length, counts)[:MOST_HELD_OUT_PROMPTS]
     counts.update({"training pairs": sum(ranking.terms for ranking in train), "held-out pairs": len(unseen)})
@@ -64,7 +65,12 @@ def encode_rankings(
     rankings = []
     for group in by_prompt.values():
         answers = tuple(dict.fromkeys(answer for example in group for answer in example.answers))
-        encoded = dict(zip(answers, codec.encode(Example(group[0].prompt, answers), max_length), strict=True))
+        try:
+            sequences = codec.encode(Example(group[0].prompt, answers), max_length)
+        except Unrenderable as error:
+            counts[error.reason] += len(group)
+            continue
+        encoded = dict(zip(answers, sequences, strict=True))
         chats: dict[bytes, Encoded] = {}
         pairs, kept = [], []
         for example in group:

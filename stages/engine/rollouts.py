@@ -92,5 +92,7 @@ class Rollouts:
 
     def _ended(self, reply: Reply) -> Tokens:
         """The conversation as the reward model was trained to see it: closed by the end-of-turn token."""
-        ids = whole_ids(reply)
-        return np.append(ids[:-1] if reply.stopped else ids, np.int32(self._policy.codec.end_of_turn))
+        ids, codec = whole_ids(reply), self._policy.codec
+        if ids[-1] == codec.end_of_call:
+            return ids
+        return np.append(ids[:-1] if reply.stopped else ids, np.int32(codec.end_of_turn))

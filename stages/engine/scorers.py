@@ -11,8 +11,10 @@ from transformers import AutoModelForSequenceClassification
 
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Precision
-from trueup.data.chat import ChatCodec, Tokens, defused, special_names
+from trueup.data.chat import ChatCodec, Tokens
+from trueup.data.chat_template import escape_names, names_pattern
 from trueup.data.examples import Example
+from trueup.data.template_patches import accept_plain_chats
 from trueup.data.turns import Conversation
 from trueup.stages.engine.forward import hidden_states, infer, token_logprobs
 from trueup.stages.engine.frozen import frozen_copy
@@ -116,6 +118,10 @@ class Classifier:
                 "Wrap it in a function and name that as file.py:function."
             )
         self._model, self._tokenizer = model, tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        self._special_names = names_pattern(token.content for token in added if token.special)
+        if tokenizer.chat_template:
+            accept_plain_chats(tokenizer)
         tokenizer.truncation_side = "left"  # the answer matters most
         self._max_length = min(
             tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512)
@@ -125,10 +131,9 @@ class Classifier:
     def __call__(self, conversations: list[Conversation]) -> list[float]:
         tokenizer = self._tokenizer
         if templated := bool(tokenizer.chat_template):
-            names = special_names(tokenizer)  # or a policy could end its turn and write the user's praise
-            texts = tokenizer.apply_chat_template(
-                [defused(own, names, " ") for own in conversations], tokenize=False
-            )
+            # Escaped, or a policy could end its turn and write the user's praise.
+            escaped = escape_names(conversations, self._special_names, " ")
+            texts = tokenizer.apply_chat_template(escaped, tokenize=False)
         else:
             texts = ["\n".join(turn["content"] for turn in turns) for turns in conversations]
         plain = {"add_special_tokens": not templated, "split_special_tokens": not templated}

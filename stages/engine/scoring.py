@@ -36,6 +36,11 @@ class Scorer:
         """Whether an answer's score depends on the others in its group."""
         return any(isinstance(part, ChatJudge) for _, part in self.parts)
 
+    @property
+    def takes_record(self) -> bool:
+        """Whether an answer's score depends on the other columns of its prompt's record."""
+        return any(isinstance(part, Function) and part.takes_record for _, part in self.parts)
+
     def __call__(self, groups: Sequence[Group]) -> list[list[float]]:
         flat = [turns for group in groups for turns in group.conversations]
         totals = [0.0] * len(flat)

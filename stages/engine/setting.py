@@ -48,12 +48,14 @@ class Setting:
         recipe, counts = self.job.recipe, self.counts if counts is None else counts
         own: list[Example] = []
         if split != "test":
-            own = [
-                example for example in self._examples if split_of(example.prompt, recipe.held_out) == split
-            ]
+            own = [example for example in self._examples if split_of(example, recipe.held_out) == split]
         elif most:
-            own = unseen_test_examples(recipe, self.job.stage, self._examples, counts)
-        drawn = draw_prompts(own, self.policy.codec, self.length - self.new_tokens, recipe.seed, counts)
+            own = unseen_test_examples(
+                recipe, self.job.stage, self._examples, counts, self.job.split_by_first_turn
+            )
+        by_record = any(scorer.takes_record for scorer in self.scorers.values())
+        room = self.length - self.new_tokens
+        drawn = draw_prompts(own, self.policy.codec, room, recipe.seed, counts, by_record=by_record)
         return list(itertools.islice(drawn, most))
 
     def answer(self, prompts: Sequence[Prompt], title: str, temperature: float | None = None) -> list[Answer]:
