@@ -1,37 +1,121 @@
 """Opening a user's text file, whatever saved it."""
 
-import gzip
-import zlib
-from collections.abc import Iterator
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from compression import bz2, gzip, lzma, zlib, zstd
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from trueup.configs.errors import UserError
 
-# What English and Korean are saved in. With more to choose from, short files are taken for rare ones.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp949", "cp1252")
+# How to open a file, by the last suffix of its name.
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".zst": zstd.open,
+    ".xz": lzma.open,
+    ".bz2": bz2.open,
+}
 DETECTED_BYTES = 4 << 20
+# Most of chardet's wrong guesses on files of a few words have 0.06 or less. Its own threshold of 0.2 would
+# refuse ordinary files: 24 kB of JSON Lines in Windows-1252, rightly guessed, had 0.07.
+LEAST_CONFIDENCE = 0.065
+
+_BYTES_BEFORE = 16 << 10
+_PIECE = 1 << 20
+# Recipes are opened here too, and they have no encoding key.
+_ADVICE = "Save it as UTF-8 or, if it is a data file, name its encoding with the encoding key."
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as the surrogateescape error handler decodes one
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
-    """The file as text, gzipped or not. Its `encoding` attribute says how it is being decoded."""
+    """The file as text, compressed or not. Its `encoding` attribute says how it is being decoded."""
+    try:
+        encoding = (encoding or _encoding_of(path)).lower()
+        try:
+            with _open(
+                path, "rt", encoding="utf-8-sig" if encoding in ("utf-8", "utf8") else encoding
+            ) as file:
+                yield file
+        except UnicodeError:
+            raise UserError(f"{_first_bad_byte(path, encoding)}. {_ADVICE}") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        # The system's errors have a number, and those of gzip and bz2 have none.
+        if path.suffix.lower() in COMPRESSIONS and not getattr(error, "errno", None):
+            raise UserError(
+                f"{path} is damaged, cut short, or not a {path.suffix.lower()} file ({error}). "
+                "Download or compress it again."
+            ) from None
+        raise UserError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+
+
+def _open(path: Path, mode: str, **options: str) -> Any:
+    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode, **options)
+
+
+def _encoding_of(path: Path) -> str:
+    """UTF-8 if the file starts as that, and otherwise the encoding that chardet is sure of."""
+    with _open(path, "rb") as file:
+        head = file.read(DETECTED_BYTES)
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < DETECTED_BYTES)
+    except UnicodeDecodeError as error:
+        # chardet weighs only the first 256 kB that it is given, which must hold the byte in question.
+        sample = head[max(error.start - _BYTES_BEFORE, 0) :]
+    else:
+        return "utf-8"
+
     import chardet
 
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rb") as raw:
-            head = b"" if encoding else raw.read(DETECTED_BYTES)
-        # ASCII words say nothing, and they would outvote a few Korean ones.
-        words = b" ".join(word for word in head.split() if not word.isascii())
-        found = chardet.detect(words, max_bytes=DETECTED_BYTES, include_encodings=ENCODINGS)
-        encoding = (encoding or found["encoding"] or "utf-8").lower()
-        with opener(path, "rt", encoding="utf-8-sig" if encoding in ("utf-8", "utf8") else encoding) as file:
-            yield file
-    except UnicodeError:
+    found = chardet.detect(sample, max_bytes=DETECTED_BYTES, prefer_superset=True, compat_names=False)
+    guess = found["encoding"]
+    wide = guess is not None and guess.startswith(("utf-16", "utf-32"))
+    if head.startswith(codecs.BOM_UTF8) or (not wide and _is_mostly_utf8(path)):
         raise UserError(
-            f"{path} is not {encoding} text throughout. Set the encoding key, or save the file as UTF-8."
-        ) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+            f"{_first_bad_byte(path, 'utf-8')}, though much of the file reads as UTF-8. Fix that line. "
+            f"If it is a data file with another encoding throughout (the best guess is {guess or 'none'}), "
+            "name that with the encoding key."
+        )
+    if guess is None:
+        raise UserError(f"{path} does not look like text. {_ADVICE}")
+    if found["confidence"] < LEAST_CONFIDENCE:
+        raise UserError(
+            f"{_first_bad_byte(path, 'utf-8')}, and the file's encoding is unclear: the best guess is "
+            f"{guess}, with a confidence of {found['confidence']:.0%}. {_ADVICE}"
+        )
+    return guess
+
+
+def _is_mostly_utf8(path: Path) -> bool:
+    """Whether at least half of the bytes outside ASCII form UTF-8 characters.
+
+    The confidence cannot tell: one stray byte rules UTF-8 out for chardet, which then rates English as
+    Windows-1252 at 0.6, and every curly quote would be garbled.
+    """
+    valid = 0
+    stray = 0
+    with _open(path, "rt", encoding="utf-8", errors="surrogateescape") as file:
+        # A thousand stray bytes are no accident, so the rest of a large file need not be read.
+        while stray < 1000 and (text := file.read(_PIECE)):
+            decoded = len(text.encode("utf-8", "ignore"))
+            valid += decoded - len(text.encode("ascii", "ignore"))
+            stray += len(text.encode("utf-8", "surrogateescape")) - decoded
+    return valid >= stray
+
+
+def _first_bad_byte(path: Path, encoding: str) -> str:
+    """Says where the file stops being text in `encoding`. The decoder's own error has no line number."""
+    line = 1
+    try:
+        with _open(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            while text := file.read(_PIECE):
+                if stray := _STRAY_BYTE.search(text):
+                    line += text.count("\n", 0, stray.start())
+                    byte = ord(stray[0]) - 0xDC00
+                    return f"{path}:{line}: the byte 0x{byte:02X} is not {encoding} text"
+                line += text.count("\n")
+    except UnicodeError:
+        pass  # in UTF-16 a bad byte can be below 0x80, which surrogateescape does not take
+    return f"{path} is not {encoding} text throughout"

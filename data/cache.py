@@ -14,13 +14,13 @@ from platformdirs import user_cache_path
 from trueup.configs.errors import UserError
 
 # Raise it when the same inputs would give another entry.
-VERSION = 1
+VERSION = 2
 
 
-def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
+def cached(kind: str, key: object, build: Callable[[Path], object], version: int = VERSION) -> Path:
     """The entry for `key`. If there is none, `build` writes it into the folder that it is given."""
     root = _root()
-    name = f"{kind}-{hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:24]}"
+    name = f"{kind}-{hashlib.sha256(json.dumps([version, key]).encode()).hexdigest()[:24]}"
     entry, draft = root / name, root / f"{name}.draft"
     try:
         if not entry.exists():

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import is_run_folder
 from trueup.configs.sources import Source, hub_dataset
+from trueup.configs.text import COMPRESSIONS
 from trueup.data.cache import cached
 
 Sources = Sequence[Source] | Path
@@ -17,13 +19,19 @@ Sources = Sequence[Source] | Path
 JSON_FORMATS = (".json", ".jsonl", ".ndjson")
 RECORD_FORMATS = (*JSON_FORMATS, ".csv", ".tsv", ".parquet", ".xlsx")
 TEXT_FORMATS = (".txt", ".text", ".md", ".markdown")
+NAMES_SHOWN = 5
+
+_FORMATS = (*RECORD_FORMATS, *TEXT_FORMATS)
+# A copy does not depend on how it is read. A new one could have other bytes, and finished stages would rerun.
+_HUB_VERSION = 1
 # Files about the data, and the lock files of Excel and Word.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)|~\$", re.IGNORECASE)
 
 
 def suffix(path: Path) -> str:
     """The extension that tells the format, whatever its case and whether or not it is compressed."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def name_of(sources: Sources) -> str:
@@ -34,6 +42,22 @@ def files_of(sources: Sources) -> list[tuple[Path, Source]]:
     """Each file, in a stable order, with the source that says how to read it."""
     entries = [Source(path=str(sources))] if isinstance(sources, Path) else sources
     return [(path, source) for source in entries for path in _files(source.path)]
+
+
+def skipped_files(sources: Sequence[Source]) -> list[str]:
+    """The names of the files that the sources' folders hold, and that are not read because of their type."""
+    names = []
+    for name in dict.fromkeys(source.path for source in sources):
+        if not hub_dataset(name):
+            _, skipped = _listing(name)
+            names += _inner_names(skipped, name)
+    return names
+
+
+def some_names(names: list[str], count: int) -> str:
+    """The first few of `count` names, and how many more there are."""
+    listed = ", ".join(names[:NAMES_SHOWN])
+    return f"{listed} and {count - NAMES_SHOWN:,} more" if count > NAMES_SHOWN else listed
 
 
 def content_hash(sources: Sources) -> str:
@@ -65,10 +89,23 @@ def _digest(path: Path, _version: object) -> str:
 
 def _files(name: str) -> list[Path]:
     if dataset := hub_dataset(name):
-        return [cached("hub", dataset, functools.partial(_download, *dataset)) / "data.parquet"]
+        download = functools.partial(_download, *dataset)
+        return [cached("hub", dataset, download, version=_HUB_VERSION) / "data.parquet"]
+    files, skipped = _listing(name)
+    if not files:
+        found = f", only {some_names(_inner_names(skipped, name), len(skipped))}" if skipped else ""
+        raise UserError(
+            f"{name} has no data files{found}. trueup reads {' '.join(_FORMATS)}, "
+            f"and the text formats also as {' '.join(COMPRESSIONS)}."
+        )
+    return files
+
+
+def _listing(name: str) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those of unknown types. A glob chooses its own types, so it skips none."""
     path = Path(name)
     if path.is_file():
-        return [path]
+        return [path], []
     # What exists is never a pattern, whatever characters its name has.
     base = next(folder for folder in (path, *path.parents) if folder.is_dir())
     pattern = "**/*" if base == path else str(path.relative_to(base))
@@ -77,21 +114,26 @@ def _files(name: str) -> list[Path]:
             f"{name} does not exist. Give a file, a folder, a glob, or a hub dataset as owner/name:split."
         )
 
-    def is_data(file: Path) -> bool:
+    def may_be_data(file: Path) -> bool:
         inner = file.relative_to(base)
         hidden = any(part.startswith(".") for part in inner.parts) or _NOT_DATA.match(file.name)
         ours = any(is_run_folder(base / folder) for folder in inner.parents[:-1])
-        known = base != path or suffix(file) in (*RECORD_FORMATS, *TEXT_FORMATS)
-        return file.is_file() and known and not hidden and not ours
+        return file.is_file() and not hidden and not ours
 
     try:
-        files = sorted(filter(is_data, base.glob(pattern)))
+        files = sorted(filter(may_be_data, base.glob(pattern)))
     except ValueError as error:
         raise UserError(f"{name} is not a valid glob: {error}.") from None
-    if not files:
-        formats = " ".join((*RECORD_FORMATS, *TEXT_FORMATS))
-        raise UserError(f"{name} has no data files. trueup reads {formats}, also gzipped.")
-    return files
+    if base != path:
+        return files, []
+    known = [file for file in files if suffix(file) in _FORMATS]
+    unknown = [file for file in files if suffix(file) not in _FORMATS]
+    return known, unknown
+
+
+def _inner_names(files: list[Path], folder: str) -> list[str]:
+    """Their paths inside the folder, printable even if an archive gave them names that are not UTF-8."""
+    return [os.fsencode(file.relative_to(folder)).decode(errors="replace") for file in files]
 
 
 def _download(repository: str, subset: str | None, split: str, folder: Path) -> None:
