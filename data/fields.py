@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, Self
 
 from trueup.data.malformed import Malformed
 
@@ -15,6 +15,36 @@ END_OF_TEXT = "<|endoftext|>"
 _ENDINGS = (END_OF_TEXT, "<|end_of_text|>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TRUTH = {"true": 1.0, "false": 0.0}
+
+
+class FormattedNumber(str):
+    """A number as a spreadsheet shows it. As a score, a rank or a label it keeps its exact value."""
+
+    number: float
+
+    @classmethod
+    def of(cls, text: str, number: float) -> Self:
+        formatted = cls(text)
+        formatted.number = number
+        return formatted
+
+    def __float__(self) -> float:
+        return self.number
+
+    def strip(self, characters: str | None = None, /) -> Self:
+        """Readers trim every cell and label, which must not lose the number."""
+        return self.of(super().strip(characters), self.number)
+
+    def __eq__(self, other: object) -> bool:
+        """Two numbers that are rounded alike still differ, or a cache would return one for the other."""
+        if isinstance(other, FormattedNumber) and self.number != other.number:
+            return False
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,6 +92,8 @@ def as_text(value: Any, where: str, field: str) -> str:
 
 
 def as_number(value: Any, where: str, field: str) -> float:
+    if isinstance(value, FormattedNumber):
+        return value.number
     text = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("\u2212", "-")
     # 4,5 has a decimal comma. 1,234 may have that or a thousands separator, and so is refused.
     text = text.replace(",", ".") if re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", text) else text

@@ -25,9 +25,7 @@ _OTHER_FORMATS = (
     ".hwpx",
     ".pdf",
     ".zip",
-    ".zst",
-    ".bz2",
-    ".xz",
+    ".tar",
     ".arrow",
 )
 
@@ -87,9 +85,9 @@ def _records(
 ) -> Iterator[tuple[str, Any]]:
     refuse_other_formats(path)
     if suffix(path) == ".parquet":
-        yield from tables.parquet_records(path)
+        yield from tables.parquet_records(path, account.notes)
     elif suffix(path) == ".xlsx":
-        yield from tables.xlsx_records(path, source.sheet, is_header)
+        yield from tables.xlsx_records(path, source.sheet, is_header, account.notes)
     else:
         with open_text(path, source.encoding) as file:
             account.decoding(file)

@@ -6,7 +6,6 @@ sheet, and the end of any title rows. In a table without one, the columns are nu
 
 import ast
 import csv
-import datetime
 import itertools
 import json
 import re
@@ -17,10 +16,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from trueup.configs.errors import UserError
+from trueup.data.arrow_rows import record_converter, tool_use_differs
+from trueup.data.cells import cell_text, plain_text
 from trueup.data.malformed import RECORD_CHARACTERS, Malformed, numbered_lines, too_large
 
 HeaderTest = Callable[[list[str]], bool]
 Row = tuple[str, list[Any] | Malformed]  # its place, and its cells
+
+# Notes for an `Account`. Each is made only where the text differs from what trueup 0.4 read.
+FORMATTED_CELLS = "cells read in their number format"
+PARQUET_NULLS = "records without the nulls that Parquet adds"
 
 HEADER_ROWS = 50
 SHEET_BYTES = 2_000_000_000  # unpacked
@@ -88,7 +93,9 @@ def _quotes_are_text(lines: Iterator[str], dialect: dict[str, Any]) -> bool:
     return unpaired
 
 
-def xlsx_records(path: Path, wanted: str | None, is_header: HeaderTest) -> Iterator[tuple[str, Any]]:
+def xlsx_records(
+    path: Path, wanted: str | None, is_header: HeaderTest, notes: Counter[str]
+) -> Iterator[tuple[str, Any]]:
     import openpyxl
 
     try:
@@ -97,7 +104,7 @@ def xlsx_records(path: Path, wanted: str | None, is_header: HeaderTest) -> Itera
                 raise UserError(f"{path} unpacks to more than {SHEET_BYTES:,} bytes. Save it as CSV.")
         with path.open("rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-            yield from _sheet_records(path, book.worksheets, wanted, is_header)
+            yield from _sheet_records(path, book.worksheets, wanted, is_header, notes)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         raise UserError(
             f"{path} is not a readable xlsx workbook ({error}). Save it again, without a password."
@@ -105,18 +112,17 @@ def xlsx_records(path: Path, wanted: str | None, is_header: HeaderTest) -> Itera
 
 
 def _sheet_records(
-    path: Path, sheets: list[Any], wanted: str | None, is_header: HeaderTest
+    path: Path, sheets: list[Any], wanted: str | None, is_header: HeaderTest, notes: Counter[str]
 ) -> Iterator[tuple[str, Any]]:
-    def rows(sheet: Any) -> Iterator[tuple[str, list[Any]]]:
+    def rows(sheet: Any, skipped: int, noted: Counter[str]) -> Iterator[tuple[str, list[Any]]]:
         sheet.reset_dimensions()  # some programs write wrong ones
-        for number, cells in enumerate(sheet.iter_rows(), start=1):
+        for number, cells in itertools.islice(enumerate(sheet.iter_rows(), start=1), skipped, None):
             where = f"{path}, sheet {sheet.title}, row {number}"
-            yield where, [_cell_value(cell, where) for cell in cells]
+            yield where, [_read_cell(cell, where, noted) for cell in cells]
 
     def top(sheet: Any) -> list[list[str]]:
-        return [
-            [str(cell).strip() for cell in cells] for _, cells in itertools.islice(rows(sheet), HEADER_ROWS)
-        ]
+        first_rows = itertools.islice(rows(sheet, 0, Counter()), HEADER_ROWS)
+        return [[str(cell).strip() for cell in cells] for _, cells in first_rows]
 
     shown = [s for s in sheets if (s.title == wanted if wanted else s.sheet_state == "visible")]
     fitting = [sheet for sheet in shown if any(map(is_header, top(sheet)))]
@@ -128,35 +134,35 @@ def _sheet_records(
     sheet = fitting[0] if fitting else max(shown, key=lambda sheet: len(top(sheet)))
     candidates = top(sheet)
     if header := _numbered(candidates, is_header)[0]:
-        yield from _records(header, rows(sheet))
+        yield from _records(header, rows(sheet, 0, notes))
     elif header := _header(candidates, is_header):
-        yield from _records(header, itertools.islice(rows(sheet), candidates.index(header) + 1, None))
+        yield from _records(header, rows(sheet, candidates.index(header) + 1, notes))
 
 
-def _cell_value(cell: Any, where: str) -> Any:
-    """The cell as text, the way that a spreadsheet shows it, so that it reads as in a CSV file."""
-    from openpyxl.utils.escape import unescape
-
-    value = cell.value
+def _read_cell(cell: Any, where: str, notes: Counter[str]) -> str | Malformed:
     if cell.data_type == "e":
-        return Malformed(where, f"cell {cell.coordinate} holds the error {value}")
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return f"{value * 100:.13g}%" if "%" in cell.number_format else f"{value:.15g}"
-    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+        return Malformed(where, f"cell {cell.coordinate} holds the error {cell.value}")
+    text = cell_text(cell)
+    if text.strip() != plain_text(cell).strip():
+        notes[FORMATTED_CELLS] += 1
+    return text
 
 
-def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
+def parquet_records(path: Path, notes: Counter[str]) -> Iterator[tuple[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(256)
-        for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+        file = pyarrow.parquet.ParquetFile(path, pre_buffer=False)
+        convert = record_converter(file.schema_arrow)
+        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+        for number, row in enumerate(rows, start=1):
             where = f"{path}, row {number}"
-            if any(isinstance(value, str) and len(value) > RECORD_CHARACTERS for value in record.values()):
+            if any(isinstance(value, str) and len(value) > RECORD_CHARACTERS for value in row.values()):
                 raise too_large(where)
+            record = convert(row)
+            if tool_use_differs(row, record):
+                notes[PARQUET_NULLS] += 1
             yield where, record
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}). Is it whole?") from None
