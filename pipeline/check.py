@@ -11,7 +11,7 @@ from trueup.configs.scorers import split_chat, split_function
 from trueup.data.cases import read_cases
 from trueup.data.layouts import STAGE_KINDS, read_examples
 from trueup.data.records import Account
-from trueup.data.sources import files_of, name_of
+from trueup.data.sources import NAMES_SHOWN, files_of, name_of, skipped_files
 from trueup.pipeline.check_text import print_check, summary_lines
 from trueup.pipeline.plan import Step, has_input
 from trueup.stages.engine.functions import load_function
@@ -60,7 +60,7 @@ def check_steps(
     reports = {}
     for stage in reversed(contents):
         reports[stage] = preview(recipe, stage, contents[stage], outline, chats=has_input(recipe, "sft"))
-        facts = reports[stage].facts
+        facts = reports[stage].facts | _skipped(recipe, stage)
         say(
             ("" if len(reports) > 1 else "Data\n")
             + f"  {stage:<8} "
@@ -107,10 +107,22 @@ def check_files(arguments: list[str], kind: str, options: dict[str, Any], as_jso
         else Outline.made_for(contents, getattr(recipe, stage).max_length)
     )
     facts = preview(recipe, stage, contents, outline, chats=True).facts | {"tokenizer": recipe.model}
+    facts |= _skipped(recipe, stage)
     if as_json:
         print(json.dumps(facts, ensure_ascii=False))
     else:
         print_check(facts)
+
+
+def _skipped(recipe: Recipe, stage: str) -> dict[str, Any]:
+    """The files that the stage's folders skip. Not in the `Account`, which a corpus caches by content."""
+    sources = list(recipe.data_of(stage))
+    if stage == "pretrain":
+        sources += recipe.pretrain.excluded
+    if stage in ALIGNING and recipe.keys_of(stage).pretrain_data:
+        sources += recipe.mixed_text_of(stage)
+    names = skipped_files(sources)
+    return {"skipped_files": {"count": len(names), "names": names[:NAMES_SHOWN]}}
 
 
 def _read(recipe: Recipe, stage: str) -> Contents:

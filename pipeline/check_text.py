@@ -5,6 +5,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from trueup.data.sources import some_names
 from trueup.stages.engine.terminal import console, printable
 
 Facts = dict[str, Any]
@@ -28,6 +29,7 @@ def summary_lines(facts: Facts) -> list[str]:
     unusual = {
         "task": "task" in facts,
         "encoding": set(facts["encodings"]) - {"utf-8"},
+        "skipped": "skipped" in rows,
         "dropped": facts["dropped"],
         "noted": facts["notes"],
         "malformed": facts["first_malformed"],
@@ -73,6 +75,13 @@ def _task(facts: Facts) -> str:
     return facts["task"] + (f" into {listed}" if classes else ", as a grade" * facts["graded"])
 
 
+def _skipped(count: int, names: list[str]) -> str:
+    if not count:
+        return ""
+    files = "file of an unknown type" if count == 1 else "files of unknown types"
+    return printable(f"{count:,} {files}: {some_names(names, count)}")
+
+
 def _rows(facts: Facts) -> dict[str, str]:
     unit, several = _UNITS[facts["kind"]], len(facts["layouts"]) > 1
     sample = f" (in a sample of {facts['sampled']:,})" if facts["sampled"] < facts["records"] else ""
@@ -84,6 +93,7 @@ def _rows(facts: Facts) -> dict[str, str]:
         ),
         "not used": ", ".join(facts["ignored_fields"]),
         "encoding": ", ".join(facts["encodings"]),
+        "skipped": _skipped(**facts["skipped_files"]),
         "usable": f"{facts['records']:,} {unit} from {facts['read']:,} records",
         "task": "task" in facts and _task(facts),
         "dropped": ", ".join(f"{count:,} {reason}" for reason, count in facts["dropped"].items()) or "none",
