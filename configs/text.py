@@ -69,7 +69,13 @@ def _encoding_of(path: Path) -> str:
 
     import chardet
 
-    found = chardet.detect(sample, max_bytes=DETECTED_BYTES, prefer_superset=True, compat_names=False)
+    found = chardet.detect(
+        sample,
+        max_bytes=DETECTED_BYTES,
+        prefer_superset=True,
+        compat_names=False,
+        exclude_encodings=["iso8859-15"],  # it ties with Windows-1252, and would turn its ½ into œ
+    )
     guess = found["encoding"]
     wide = guess is not None and guess.startswith(("utf-16", "utf-32"))
     if head.startswith(codecs.BOM_UTF8) or (not wide and _is_mostly_utf8(path)):

@@ -87,6 +87,7 @@ def test_a_stray_byte_in_utf8_is_refused_with_its_line(tmp_path, lines, many, ea
         (ENGLISH * 30 + "It’s the “red” one.\n", "cp1252"),
         ("A café, à la carte.\n" + ENGLISH * 30, "cp1252"),
         (ENGLISH * 5000 + "It’s red.\n", "cp1252"),
+        (ENGLISH * 30 + "Add ½ cup.\n", "cp1252"),
         (KOREAN * 3, "cp949"),
         (ENGLISH * 5000 + KOREAN * 300, "cp949"),
         (ENGLISH + "니", "utf-16"),
@@ -97,7 +98,7 @@ def test_a_stray_byte_in_utf8_is_refused_with_its_line(tmp_path, lines, many, ea
         ),
         ("Лиса живёт в лесу, и когда наступает ночь, она выходит искать еду.\n" * 3, "cp1251"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_legacy_files_of_ordinary_size_read(tmp_path, text, encoding):
     assert read(tmp_path / "a.txt", text.encode(encoding)) == text
