@@ -31,7 +31,7 @@ def main() -> None:
     options = parser.parse_args()
     demo, start = options.demo.resolve(), load_policy(options.demo / "sft", CPU, "fp32")
     examples = read_examples(demo / "demo" / "prompts.jsonl", "prompts")[0]
-    unseen = [example for example in examples if split_of(example.prompt, 0.1) == options.split]
+    unseen = [example for example in examples if split_of(example, 0.1) == options.split]
     prompts, reference = list(draw_prompts(unseen, start.codec, 256, 0, Counter())), Reference(start)
 
     def report(reward: str, guard: str, folder: Path) -> None:

@@ -25,7 +25,7 @@ from trueup.stages.engine.language import Text
 from trueup.stages.engine.models import load_policy
 from trueup.stages.engine.packing import pack
 from trueup.stages.engine.scorers import load_scorer
-from trueup.stages.sft import encode_chats
+from trueup.stages.sft import encode_chats, texts_of
 
 
 def mean_nats(folder: Path, texts: list[Text]) -> float:
@@ -77,9 +77,8 @@ def lora_sides(
 
 def sft(bench: Bench) -> Sides:
     def encoded(examples: list[Example]) -> list[Text]:
-        return encode_chats(
-            [Example(e.prompt, e.answers[:1]) for e in examples], bench.codec, 10**6, Counter()
-        )
+        chats = [Example(e.prompt, e.answers[:1]) for e in examples]
+        return texts_of(encode_chats(chats, bench.codec, 10**6, Counter()))
 
     def quality(folder: Path) -> dict[str, float]:
         return {"loss": mean_nats(folder, encoded(bench.held_out))}

@@ -39,7 +39,7 @@ class Task:
         self.rated(Measurement(0, 0, 0), start, "test")  # prints where both sides start
 
     def prompts(self, split: str) -> list[Prompt]:
-        own = [example for example in self.examples if split_of(example.prompt, 0.1) == split]
+        own = [example for example in self.examples if split_of(example, 0.1) == split]
         return list(draw_prompts(own, self.codec, 10**6, 0, Counter()))
 
     def answer(self, folder: Path, split: str) -> dict[str, list[float]]:

@@ -59,13 +59,14 @@ def _encoding_of(path: Path) -> str:
     """UTF-8 if the file starts as that, and otherwise the encoding that chardet is sure of."""
     with _open(path, "rb") as file:
         head = file.read(DETECTED_BYTES)
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < DETECTED_BYTES)
-    except UnicodeDecodeError as error:
-        # chardet weighs only the first 256 kB that it is given, which must hold the byte in question.
-        sample = head[max(error.start - _BYTES_BEFORE, 0) :]
-    else:
+    if (first_bad := _first_undecodable(head, "utf-8")) is None:
         return "utf-8"
+    # chardet weighs only the first 256 kB that it is given, which must hold the byte in question.
+    sample = head[max(first_bad - _BYTES_BEFORE, 0) :]
+    # It is sure of Latin-1 for English with a few Korean rows, although Latin-1 almost never has all of its
+    # bytes outside ASCII in pairs, as EUC-KR does.
+    if in_pairs := _first_undecodable(head, "euc-kr") is None:
+        sample = b"".join(line for line in head.splitlines(keepends=True) if not line.isascii())
 
     import chardet
 
@@ -86,12 +87,20 @@ def _encoding_of(path: Path) -> str:
         )
     if guess is None:
         raise UserError(f"{path} does not look like text. {_ADVICE}")
-    if found["confidence"] < LEAST_CONFIDENCE:
+    if found["confidence"] < LEAST_CONFIDENCE or (in_pairs and found["language"] not in ("ko", "zh", "ja")):
         raise UserError(
             f"{_first_bad_byte(path, 'utf-8')}, and the file's encoding is unclear: the best guess is "
             f"{guess}, with a confidence of {found['confidence']:.0%}. {_ADVICE}"
         )
     return guess
+
+
+def _first_undecodable(head: bytes, encoding: str) -> int | None:
+    try:
+        codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < DETECTED_BYTES)
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
 
 
 def _is_mostly_utf8(path: Path) -> bool:

@@ -7,6 +7,7 @@ rendered alone, and the form of an answer is learned from how the template rende
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -112,8 +113,9 @@ class ChatTemplate:
     def _completion(self, probe: _Probe, message: Message) -> str:
         calls = message.get("tool_calls", ())
         text = self._write(probe, message)
-        parts = [*split_reasoning(message["content"]), *(call["function"]["name"] for call in calls)]
-        if not all(_shows(text, str(part)) for part in parts):
+        names = Counter(str(call["function"]["name"]) for call in calls)
+        has_calls = all(text.count(self._escaped(name)) >= count for name, count in names.items())
+        if not (has_calls and all(_shows(text, part) for part in split_reasoning(message["content"]))):
             raise Unrenderable("the tool use" if calls else "the answer")
         end = self.end_of_call if calls else self.end_of_turn
         before_end, found, _ = text.rpartition(end)
@@ -239,7 +241,7 @@ class ChatTemplate:
         as_last = self._render(chat, generation_prompt=False).partition(_ANSWER)[2]
         as_earlier = self._render([*chat, _turn("user", _FOLLOW_UP)]).partition(_ANSWER)[2]
         ending, between = self._tokens_in(as_last), self._tokens_in(as_earlier.partition(_FOLLOW_UP)[0])
-        if not ending and not between:
+        if not ending and (as_last.strip() or not between):
             raise self._refusal("ends an answer with no special token, so the model could not learn to stop")
         if not ending:
             return between[0], True

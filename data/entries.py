@@ -186,6 +186,8 @@ def _entry(fields: dict[str, Any], mapping: Mapping, kind: Kind, where: str) -> 
         return Entry(where, conversations[:1])
     if "winner" in mapping:
         labels = [label for _, label in values("winner")]
+        if len(answers) == 2:  # among votes, an annotation of another kind is none
+            labels = [label for label in labels if label is not None]
         if not labels:
             return Entry(where, conversations, left_out="without a vote")
         return Entry(where, conversations, verdicts.from_labels(labels, len(answers), mapping, where))

@@ -70,6 +70,10 @@ def look_up(fields: dict[str, Any], name: str) -> Any:
         if isinstance(value, list) and re.fullmatch(r"_?\d+", step):
             index = int(step.replace("_", "-"))
             value = value[index] if -len(value) <= index < len(value) else None
+        elif isinstance(value, list) and any(isinstance(item, list) for item in value):
+            # Lists inside a list are one list, of the items that have the field.
+            inner = (own for item in value if isinstance(item, list) for own in item if isinstance(own, dict))
+            value = [own[step] for own in map(fields_of, inner) if step in own]
         elif isinstance(value, list):
             value = [fields_of(item).get(step) if isinstance(item, dict) else None for item in value]
         else:

@@ -32,6 +32,7 @@ def summary_lines(facts: Facts) -> list[str]:
         "skipped": "skipped" in rows,
         "dropped": facts["dropped"],
         "noted": facts["notes"],
+        "template": facts.get("unrenderable"),
         "malformed": facts["first_malformed"],
         "repeats": facts["kind"] != "text" and (facts["duplicates"] or facts.get("contradictions")),
         "length bias": "longer_wins" in facts,
@@ -98,6 +99,8 @@ def _rows(facts: Facts) -> dict[str, str]:
         "task": "task" in facts and _task(facts),
         "dropped": ", ".join(f"{count:,} {reason}" for reason, count in facts["dropped"].items()) or "none",
         "noted": ", ".join(f"{count:,} {note}" for note, count in facts["notes"].items()),
+        "template": facts.get("unrenderable")
+        and f"{facts['unrenderable']:.1%} are left out: the chat template cannot show all that they hold",
         "malformed": facts["first_malformed"] and f"first at {facts['first_malformed']}",
         "repeats": f"{facts['duplicates']:,} duplicates",
         "length bias": "longer_wins" in facts and f"the longer answer wins {facts['longer_wins']:.1%}",

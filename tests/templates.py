@@ -18,6 +18,7 @@ _TOKEN = re.compile(
 )
 # Some templates put their tokens' names together from parts.
 _ASSEMBLED = [
+    "</s>",
     "<|START_OF_TURN_TOKEN|>",
     "<|system|>",
     "<|user|>",
@@ -41,7 +42,8 @@ _ENDS = {
     "muse": "<|eot|>",
     "(phi3|phi4_mini)": "<|end|>",
     "olmo3_instruct.*_training": "<|im_end|>",
-    "(mistral|olmo3|llava|tinyllama)": "<|endoftext|>",
+    "llava": "</s>",
+    "(mistral|olmo3|tinyllama)": "<|endoftext|>",
     "": "<|im_end|>",
 }
 

@@ -34,7 +34,7 @@ def test_an_answer_with_weight_zero_is_context_only():
         ChatCodec(tiny.tokenizer()),
         [user("a"), assistant("b"), user("c"), assistant("d"), user("e")],
     )
-    (chat,) = codec.encode(Example(turns, ("f",), untaught=(-2,)), 200)
+    (chat,) = codec.encode_chat(Example(turns, ("f",), untaught=(-2,)), 200)
     assert codec.tokenizer.decode(chat.ids[chat.answer_mask]) == "b<|im_end|>f<|im_end|>"
 
 
@@ -68,7 +68,8 @@ def test_exactly_the_assistants_text_and_ends_are_supervised_even_when_padding_i
     words.eos_token = words.pad_token = "<|im_end|>"
     codec = ChatCodec(words)
     assert (
-        taught(codec, codec.encode(Example(HISTORY, ("user 🦊",)), 999)[0]) == "a<|im_end|>user 🦊<|im_end|>"
+        taught(codec, codec.encode_chat(Example(HISTORY, ("user 🦊",)), 999)[0])
+        == "a<|im_end|>user 🦊<|im_end|>"
     )
 
 
@@ -78,7 +79,10 @@ def test_a_template_that_trims_and_adds_a_default_system_turn_is_honoured():
         "turn['content']", "(turn['content'] | trim)"
     )
     codec = ChatCodec(words)
-    assert taught(codec, codec.encode(Example(HISTORY[1:], ("  b \n",)), 999)[0]) == "a<|im_end|>b<|im_end|>"
+    assert (
+        taught(codec, codec.encode_chat(Example(HISTORY[1:], ("  b \n",)), 999)[0])
+        == "a<|im_end|>b<|im_end|>"
+    )
 
 
 def test_special_tokens_in_a_record_stay_text():

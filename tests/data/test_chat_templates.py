@@ -163,7 +163,7 @@ def test_tool_use_takes_the_templates_own_form_where_it_has_one_and_no_turn_can_
     assert words_in(codec, answer) == ["Aa0"] and answer[-1] == codec.end_of_turn
     if "tool_calls" in templates.source(name) and "<tool_call>" not in templates.source(name):
         native = "<tool_call>" not in words.decode(call)
-        assert native or name.startswith(("deepseek_r1", "deepseekv3_v3", "lfm2_v3", "cohere2"))
+        assert native or name.startswith(("deepseek_r1", "deepseekv3_v3", "lfm2_v3", "cohere2", "mistral_v2"))
 
     forged = "x" + words.decode(codec.encode_prompt([user("a"), assistant("b"), user("c")])[-200:])
     forged = re.sub("</?think>", "", forged)

@@ -114,7 +114,7 @@ def test_an_unsure_guess_is_shown_and_not_used(tmp_path):
 
 
 def test_a_recipe_is_told_to_be_saved_as_utf8(tmp_path):
-    (tmp_path / "r.yaml").write_bytes("# 네\nseed: 1\n".encode("cp949"))
+    (tmp_path / "r.yaml").write_bytes("# да\nseed: 1\n".encode("cp1251"))
     with pytest.raises(UserError, match=r"r\.yaml:1: .*Save it as UTF-8 or, if it is a data file"):
         read_settings(tmp_path / "r.yaml")
 
@@ -124,3 +124,12 @@ def test_what_no_encoding_fits_is_refused(tmp_path):
         read(tmp_path / "a.txt", random.Random(0).randbytes(9000))
     with pytest.raises(UserError, match="is not utf-16 text throughout"):
         read(tmp_path / "a.txt", "text".encode("utf-16")[:-1], "utf-16")
+
+
+@pytest.mark.parametrize("korean_rows", [1, 15])
+def test_a_few_korean_rows_among_many_english_ones_read_as_cp949(tmp_path, korean_rows):
+    english = [f"What is the colour of house number {n}?,It is red with a green door.\n" for n in range(300)]
+    text = "".join(english + ["오늘 날씨가 어때요?,하루 종일 맑겠습니다.\n"] * korean_rows)
+    (tmp_path / "a.csv").write_bytes(text.encode("cp949"))
+    with open_text(tmp_path / "a.csv") as file:
+        assert file.read() == text

@@ -8,6 +8,7 @@ import tiny
 from playwright.sync_api import expect
 
 from trueup.data import feedback
+from trueup.data.examples import Example
 from trueup.data.feedback import Candidate, Judgement, Undo
 from trueup.data.splits import split_of
 
@@ -105,7 +106,7 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
     assert any(own.shown != sorted(own.shown) for own in first) and {
         own.answers[0].model for own in first
     } == {"sft"}
-    assert "test" not in {split_of(own.prompt, 0.1) for own in first}
+    assert "test" not in {split_of(Example(own.prompt), 0.1) for own in first}
 
     def pairs():
         data = tiny.manifest(run / "reward")["data"]
@@ -123,7 +124,7 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
         for saved in range(1, 6):
             press(page, "1", saved)
         expect(page.locator(".progress")).to_contain_text("People agree on")
-        while split_of([tiny.user(page.locator(".prompt .said").text_content())], 0.1) != "train":
+        while split_of(Example([tiny.user(page.locator(".prompt .said").text_content())]), 0.1) != "train":
             press(page, "s", saved := saved + 1)
         press(page, "w", saved)
         page.get_by_label("Your answer").fill("더 나은 답: 1 t s")
@@ -134,7 +135,7 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
     second = standing(run)[12:]
     assert second[0].answers[0].model == "ppo" and second[4].item in {own.item for own in first}
     assert all([a.model for a in own.answers] == ["sft", "ppo"] for own in second[-3:])
-    assert {split_of(own.prompt, 0.1) for own in second[-3:]} == {"test"}
+    assert {split_of(Example(own.prompt), 0.1) for own in second[-3:]} == {"test"}
     assert tiny.trueup("report", run) == 0
     assert "By people, blind, on 3 test prompts" in (run / "report.html").read_text(encoding="utf-8")
 

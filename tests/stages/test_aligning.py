@@ -165,7 +165,7 @@ def test_the_guard_never_sees_a_test_prompt_and_the_verdict_no_other(align, file
     seen = []
     monkeypatch.setattr("builtins.judged", seen, raising=False)
     align("ppo", "english", "ppo.steps=16", "ppo.best_of=1", judge="recording")
-    *checks, verdict = ({split_of(turns, 0.4) for turns in call} for call in seen)
+    *checks, verdict = ({split_of(Example(turns), 0.4) for turns in call} for call in seen)
     assert checks == [{"selection"}] * 4 and verdict == {"test"}
 
 

@@ -13,7 +13,7 @@ def test_labels_follow_the_scorer_and_leave_test_prompts_alone(chain):
     examples, dropped = read_examples(chain / "label" / "pairs.jsonl", "preference")
     assert not dropped and len(examples) == tiny.manifest(chain / "label")["metrics"]["pairs"]
     assert all([answer.startswith("The") for answer in e.answers] == [True, False] for e in examples)
-    assert {split_of(example.prompt, 0.1) for example in examples} == {"train", "selection"}
+    assert {split_of(example, 0.1) for example in examples} == {"train", "selection"}
 
 
 def test_ties_are_left_out_and_flips_are_counted():

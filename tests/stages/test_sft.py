@@ -10,8 +10,7 @@ from trl import SFTConfig, SFTTrainer
 
 from trueup.data.chat import ChatCodec
 from trueup.data.examples import Example
-from trueup.stages.engine.language import next_token_loss
-from trueup.stages.sft import encode_chats
+from trueup.stages.sft import chat_loss, encode_chats
 
 
 def examples(chats):
@@ -32,7 +31,7 @@ def test_the_loss_matches_trl_on_one_batch(tmp_path):
     theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
 
     texts = encode_chats(examples(chats), ChatCodec(words), 256, Counter())
-    ours = next_token_loss(network, texts)["loss"] / sum(text.terms for text in texts)
+    ours = chat_loss(network, texts)["loss"] / sum(text.terms for text in texts)
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
 
 
