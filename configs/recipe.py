@@ -113,11 +113,22 @@ def save_recipe(recipe: Recipe, folder: Path) -> None:
         _nest(settings_of(recipe, inside)), sort_keys=False, allow_unicode=True
     )
     draft = folder / f".{SAVED_NAME}.new"
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(folder / SAVED_NAME)
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / SAVED_NAME)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def names_in(value: Any) -> list[str]:
+    """The paths and names in the value of a data or scorer key, as a manifest has it."""
+    if not value:
+        return []
+    entries = value if isinstance(value, list) else [value]
+    return [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
 
 
 def is_run_folder(folder: Path) -> bool:

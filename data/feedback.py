@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -109,6 +109,16 @@ def standing(lines: Sequence[bytes]) -> list[Judgement]:
 
 def training_files(judgements: Sequence[Judgement]) -> Feedback:
     """Preference pairs and written answers, as files that the stages read like any others."""
+
+    def as_file(text: str) -> str:
+        entry = cached("feedback", text, lambda folder: (folder / LOG.name).write_bytes(text.encode()))
+        return str(entry / LOG.name)
+
+    return Feedback.model_validate({kind: as_file(text) for kind, text in training_texts(judgements).items()})
+
+
+def training_texts(judgements: Sequence[Judgement]) -> dict[str, str]:
+    """The JSON lines of the "pairs" and of the "chats" that judgements give, for each that there are."""
     taught = [own for own in judgements if own.purpose == "training"]
     pairs = [
         {
@@ -122,15 +132,11 @@ def training_files(judgements: Sequence[Judgement]) -> Feedback:
         for chosen, rejected in [pair[::leaning]]
     ]
     chats = [{"messages": with_answer(own.prompt, own.written)} for own in taught if own.written]
-
-    def as_file(records: list[Any]) -> str | None:
-        text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        if not text:
-            return None
-        entry = cached("feedback", text, lambda folder: (folder / LOG.name).write_bytes(text.encode()))
-        return str(entry / LOG.name)
-
-    return Feedback(pairs=as_file(pairs), chats=as_file(chats))
+    return {
+        kind: "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        for kind, records in {"pairs": pairs, "chats": chats}.items()
+        if records
+    }
 
 
 def agreement(judgements: Sequence[Judgement]) -> tuple[int, int]:

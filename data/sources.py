@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,10 +39,12 @@ def files_of(sources: Sources) -> list[tuple[Path, Source]]:
 
 def content_hash(sources: Sources) -> str:
     """Changes with the files' bytes and with how they are read, and not with where they are."""
-    parts = [
-        (file_hash(path), source.model_dump(exclude={"path"}, exclude_defaults=True))
-        for path, source in files_of(sources)
-    ]
+    return combined_hash([(file_hash(path), source) for path, source in files_of(sources)])
+
+
+def combined_hash(files: Sequence[tuple[str, Source]]) -> str:
+    """The content hash of files, from the SHA-256 of each and the source that says how to read it."""
+    parts = [(digest, source.model_dump(exclude={"path"}, exclude_defaults=True)) for digest, source in files]
     if len(parts) == 1 and not parts[0][1]:
         return parts[0][0]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
@@ -50,11 +53,18 @@ def content_hash(sources: Sources) -> str:
 def file_hash(path: Path) -> str:
     try:
         status = path.stat()
-        # Only a large file is worth remembering, and it cannot be rewritten within one tick of the clock.
-        digest = _digest if status.st_size > 1 << 26 else _digest.__wrapped__
-        return digest(path, (status.st_size, status.st_mtime_ns))
+        # A file's clock may tick only every two seconds. A second edit within one tick leaves no trace.
+        settled = time.time() - status.st_ctime > 2 or status.st_size > 1 << 26
+        digest = _digest if settled else _digest.__wrapped__
+        return digest(path, file_version(path))
     except OSError as error:
         raise UserError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """Changes whenever a file is written or replaced, even if its modification time is put back."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @functools.cache

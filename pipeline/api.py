@@ -8,7 +8,7 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.data.turns import Conversation
-from trueup.pipeline.request import resolve
+from trueup.pipeline.request import resolve, without_overrides
 from trueup.pipeline.run_folder import Manifest, finished_stages
 from trueup.pipeline.runner import run_chain
 from trueup.pipeline.score import groups_in, score_groups
@@ -26,10 +26,9 @@ def run(
 ) -> dict[str, Manifest]:
     """As `trueup run`, with `settings` for its keys. Returns each finished stage's manifest."""
     overrides = [f"{key}={_as_typed(value)}" for key, value in (settings or {}).items()]
-    resolved, folder = resolve(
-        [*([os.fspath(recipe)] if recipe else []), *overrides], Path(out) if out else None
-    )
-    run_chain(resolved, folder, until=until)
+    arguments = [os.fspath(recipe), *overrides] if recipe else overrides
+    resolved, folder = resolve(arguments, Path(out) if out else None)
+    run_chain(resolved, folder, until=until, base=without_overrides(arguments, folder))
     return finished_stages(folder)
 
 

@@ -25,9 +25,14 @@ def clean(run: Path | None, *, unfinished: bool, cache: bool, yes: bool) -> None
     with run_folder.exclusive(run) if run else nullcontext():
         reasons = _in_run(run, unfinished) if run else {}
         reasons |= dict.fromkeys(cache_entries() if cache else (), "prepared data")
-        if run and unfinished and not reasons:
-            (run / PIN).unlink(missing_ok=True)
         screen = console()
+        links = {folder: _link_to(folder, run) for folder in reasons}
+        for link in dict.fromkeys(filter(None, links.values())):
+            screen.print(printable(f"{link} is a link, so what it leads to is left alone."), soft_wrap=True)
+        reasons = {folder: reason for folder, reason in reasons.items() if not links[folder]}
+        unpins = run and unfinished and not _link_to(run / PIN, run)
+        if run and unpins and not reasons:
+            (run / PIN).unlink(missing_ok=True)
         if not reasons:
             screen.print("There is nothing to free.")
             return
@@ -45,14 +50,20 @@ def clean(run: Path | None, *, unfinished: bool, cache: bool, yes: bool) -> None
         for folder in reasons:
             # Renamed first, so that an interruption leaves no part of a result under a result's name.
             shutil.rmtree(folder.rename(folder.with_name(f"deleted-{folder.name.removeprefix('deleted-')}")))
-        if run and unfinished:
+        if run and unpins:
             (run / PIN).unlink(missing_ok=True)
         screen.print(f"Freed {total}.")
 
 
+def _link_to(path: Path, run: Path | None) -> Path | None:
+    """The link, if any, through which a path in the run folder or an entry of the cache is reached."""
+    steps = [path.parent, path] if run and path.parent.parent == run else [path]
+    return next((step for step in steps if step.is_symlink() or step.is_junction()), None)
+
+
 def _in_run(run: Path, unfinished: bool) -> dict[Path, str]:
     """Only folders that trueup wrote, and of each stage's unfinished work not the latest, unless asked."""
-    replaced = (folder for folder in sorted((run / run_folder.HISTORY).glob("*")) if not folder.is_symlink())
+    replaced = sorted((run / run_folder.HISTORY).glob("*"))
     reasons = {folder: "a replaced result" for folder in replaced if run_folder.read_manifest(folder)}
     works = run_folder.unfinished_work(run)
     latest = {manifest["stage"]: work for work, manifest in works.items()}

@@ -1,6 +1,7 @@
 """The command line: its commands, and how it ends."""
 
 import io
+import os
 import sys
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from trueup.configs.errors import Interrupted, UserError
 from trueup.pipeline.commands import measuring, training, using
 from trueup.stages.engine.processes import LOST_PEER, is_main_process, lost_a_peer
+from trueup.stages.engine.setbacks import reporting_full_disk
 
 app = typer.Typer(
     help="From raw text to an aligned chat model. Try 'trueup run'.",
@@ -21,12 +23,18 @@ for _group in (training, using, measuring):
 
 
 def main() -> None:
+    _restart_in_utf8()
     # Redirected streams default to a code page on Windows, and most of those have no Korean.
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
-        app(prog_name="trueup")
+        _check_arguments()
+        with reporting_full_disk("to the disk"):
+            try:
+                app(prog_name="trueup")
+            finally:
+                _flush_output()
     except UserError as error:
         from trueup.stages.engine.terminal import printable
 
@@ -41,3 +49,37 @@ def main() -> None:
             raise
         print(f"Lost touch with another process ({error}). Run the same command to go on.", file=sys.stderr)
         sys.exit(LOST_PEER)
+
+
+def _restart_in_utf8() -> None:
+    """Under the C locale, Python can neither decode an argument nor open a path that is not ASCII."""
+    if sys.getfilesystemencoding() != "ascii" or os.environ.get("PYTHONUTF8") == "1":
+        return
+    arguments = sys.argv[1:]
+    # Otherwise another program has called `main`, and it must not be started again.
+    if arguments and sys.orig_argv[-len(arguments) :] == arguments:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+
+
+def _check_arguments() -> None:
+    """Refuse bytes that are no text, unless they name a file that exists."""
+    for argument in sys.argv[1:]:
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
+            if not (os.path.lexists(argument) or os.path.lexists(argument.partition("=")[2])):
+                raise UserError(
+                    f"The argument {os.fsencode(argument)!r} is not valid {sys.getfilesystemencoding()}. "
+                    "Set the terminal to UTF-8, and set LC_ALL=C.UTF-8."
+                ) from None
+
+
+def _flush_output() -> None:
+    """Write what is buffered now, while a full disk can still be reported."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        # Python flushes once more as it exits, and would print the same error again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has had enough
+            raise

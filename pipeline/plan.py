@@ -1,9 +1,7 @@
 """From a recipe to its stages: what each one reads, its fingerprint, and whether it has to run."""
 
-import hashlib
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +11,19 @@ from trueup.configs.schema import ALIGNING, STAGES, Recipe
 from trueup.configs.scorers import CHAT, OWN_REWARD, Term, terms_of
 from trueup.configs.sources import Source
 from trueup.data.sources import content_hash
-from trueup.pipeline.run_folder import Manifest, find_result, read_manifest, work_folder
+from trueup.pipeline.fingerprints import (
+    READING,
+    READING_REVISION,
+    Inputs,
+    Step,
+    changes,
+    data_inputs,
+    model_inputs,
+    scorer_inputs,
+)
+from trueup.pipeline.run_folder import find_result, read_manifest, work_folder
 from trueup.stages.engine.job import PAIRS_FILE
 from trueup.stages.engine.sealed import checkpoints_in, step_of
-from trueup.stages.engine.sources import source_hash
 
 NEEDS = {
     "pretrain": "text: set pretrain.data",
@@ -30,22 +37,8 @@ NEEDS = {
     "translate": "sentences with their translations: set translate.data",
 }
 
-
-@dataclass(frozen=True)
-class Step:
-    stage: str
-    # Each source is a key's value, or the path of an earlier stage's result.
-    start: str | None
-    data: list[Source]
-    scorer: list[Term]
-    judge: list[Term]
-    inputs: dict[str, Any]  # settings and content hashes, by key
-    parents: dict[str, str]  # fingerprints, by stage
-
-    @property
-    def fingerprint(self) -> str:
-        content = json.dumps([self.stage, self.inputs, self.parents], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()
+# Given a stage, a key and the names in it, it may return the key's inputs, and the names are then not read.
+Assume = Callable[[str, str, list[str]], Inputs | None]
 
 
 def has_input(recipe: Recipe, stage: str) -> bool:
@@ -73,11 +66,12 @@ def plan_steps(
     recipe: Recipe,
     run: Path,
     wanted: list[str],
-    assume: Callable[[str, str, list[str]], Any] = lambda *_: None,
+    adopt: Callable[[Step], Step],
+    assume: Assume = lambda *_: None,
 ) -> list[Step]:
     """The wanted stages and those they are built on, in order.
 
-    Given a stage, a key and the names in it, `assume` may return their hash, and they are then not read.
+    `adopt` may give a step the fingerprint that an earlier release gave it.
     """
     steps: dict[str, Step] = {}
 
@@ -86,50 +80,67 @@ def plan_steps(
             return steps[stage]
         if not has_input(recipe, stage):
             raise missing_input(stage)
-        inputs, parents = _settings(recipe, stage), {}
+        parents = {}
 
         def built_on(parent: str) -> Path:
             parents[parent] = step_for(parent).fingerprint
             return run / parent
 
-        def outside(key: str, name: str) -> str:
-            if any(Path(name.removeprefix(CHAT)).is_relative_to(run / own) for own in STAGES):
-                raise UserError(
-                    f"{key} is inside a stage of {run}, which a rerun replaces. Choose another --out."
-                )
-            return name
-
-        start = recipe.model
-        if parent := _start(recipe, stage):
-            start = str(built_on(parent))
-        elif start:
-            inputs["model"] = assume(stage, "model", [start]) or source_hash(outside("model", start), "model")
-
-        for key, sources in _data(recipe, stage).items():
-            if names := [outside(key, source.path) for source in sources]:
-                inputs[key] = assume(stage, key, names) or _content_hash(sources, key)
+        parent = _start(recipe, stage)
+        start = str(built_on(parent)) if parent else recipe.model
         data = recipe.data_of(stage)
         if not data and stage in ("reward", "dpo") and recipe.label.scorer:
             data = [Source(path=str(built_on("label") / PAIRS_FILE))]
-        if judged := recipe.feedback_of(stage):
-            data, inputs["feedback"] = data + judged, content_hash(judged)
-
         scorers: dict[str, list[Term]] = {"scorer": [], "judge": []}
-        for role, (key, terms) in _scorers(recipe, stage).items():
-            names = [outside(key, term.path) for term in terms]
+        for role, (_, terms) in scorer_keys(recipe, stage).items():
             for term in terms:
                 own = {"path": str(built_on("reward"))} if term.path == OWN_REWARD else {}
                 scorers[role].append(term.model_copy(update=own))
-            if terms and (
-                terms != [Term(path=OWN_REWARD)] or role == "judge"
-            ):  # the default shows in the parents
-                inputs[key] = assume(stage, key, names) or _scorer_hash(terms, key)
-        steps[stage] = Step(stage, start, data, inputs=inputs, parents=parents, **scorers)
+
+        inputs = _settings(recipe, stage) | {READING: READING_REVISION}
+        for key, names, read in _readers(recipe, stage):
+            _check_outside(run, key, names)
+            inputs |= assume(stage, key, names) or read()
+        if judged := recipe.feedback_of(stage):
+            names = [source.path for source in judged]
+            inputs |= assume(stage, "feedback", names) or {"feedback": content_hash(judged)}
+        step = Step(stage, start, data + judged, scorers["scorer"], scorers["judge"], inputs, parents)
+        steps[stage] = adopt(step)
         return steps[stage]
 
     for stage in wanted:
         step_for(stage)
     return [steps[stage] for stage in STAGES if stage in steps]
+
+
+def outside_inputs(recipe: Recipe, stage: str) -> Inputs:
+    """The hashes of the models, data and scorers that a stage's keys name, as they are now."""
+    inputs: Inputs = {}
+    for _, _, read in _readers(recipe, stage):
+        inputs |= read()
+    return inputs
+
+
+def _readers(recipe: Recipe, stage: str) -> list[tuple[str, list[str], Callable[[], Inputs]]]:
+    """Each key that names something for the stage to read, its names, and a function that hashes them."""
+    readers: list[tuple[str, list[str], Callable[[], Inputs]]] = []
+    if recipe.model and not _start(recipe, stage):
+        readers.append(("model", [recipe.model], partial(model_inputs, "model", recipe.model)))
+    for key, sources in data_keys(recipe, stage).items():
+        readers.append((key, [source.path for source in sources], partial(data_inputs, key, sources)))
+    for role, (key, terms) in scorer_keys(recipe, stage).items():
+        is_default = role == "scorer" and terms == [Term(path=OWN_REWARD)]  # which shows in the parents
+        if terms and not is_default:
+            readers.append((key, [term.path for term in terms], partial(scorer_inputs, key, terms)))
+    return readers
+
+
+def _check_outside(run: Path, key: str, names: list[str]) -> None:
+    for name in names:
+        if any(Path(name.removeprefix(CHAT)).is_relative_to(run / stage) for stage in STAGES):
+            raise UserError(
+                f"{key} is inside a stage of {run}, which a rerun replaces. Choose another --out."
+            )
 
 
 def _start(recipe: Recipe, stage: str) -> str | None:
@@ -145,7 +156,7 @@ def _start(recipe: Recipe, stage: str) -> str | None:
     return trained[-1] if trained else None
 
 
-def _data(recipe: Recipe, stage: str) -> dict[str, list[Source]]:
+def data_keys(recipe: Recipe, stage: str) -> dict[str, list[Source]]:
     """The files that the stage reads, by key. With no pairs here, it reads the run's labels."""
     data = {f"{stage}.data": recipe.data_of(stage)}
     if stage in ("label", *ALIGNING) and not recipe.prompts_of(stage):
@@ -156,10 +167,10 @@ def _data(recipe: Recipe, stage: str) -> dict[str, list[Source]]:
         data[f"{stage}.pretrain_data"] = recipe.mixed_text_of(stage)
     if stage == "dpo":
         data["ppo.data"] = recipe.prompts_of(stage)
-    return data
+    return {key: sources for key, sources in data.items() if sources}
 
 
-def _scorers(recipe: Recipe, stage: str) -> dict[str, tuple[str, list[Term]]]:
+def scorer_keys(recipe: Recipe, stage: str) -> dict[str, tuple[str, list[Term]]]:
     """By role, the key and what it names."""
     if stage == "label":
         if any(term.path == OWN_REWARD for term in terms_of(recipe.label.scorer)):
@@ -175,21 +186,6 @@ def _scorers(recipe: Recipe, stage: str) -> dict[str, tuple[str, list[Term]]]:
         "scorer": (f"{stage}.reward", terms_of(reward)),
         "judge": (f"{stage}.judge", terms_of(config.judge or recipe.label.scorer)),
     }
-
-
-def _content_hash(sources: list[Source], key: str) -> str:
-    try:
-        return content_hash(sources)
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
-
-
-def _scorer_hash(terms: list[Term], key: str) -> Any:
-    hashes: list[Any] = []
-    for term in terms:
-        own = OWN_REWARD if term.path == OWN_REWARD else source_hash(term.path, key)
-        hashes.append(own if term == Term(path=term.path) else [own, term.weight, term.question])
-    return hashes[0] if len(hashes) == 1 else hashes
 
 
 def _settings(recipe: Recipe, stage: str) -> dict[str, Any]:
@@ -214,17 +210,7 @@ def decide(step: Step, run: Path, other: Path | None) -> tuple[Path | None, str]
         return found, f"skip: copied from {other}"
     if saved := checkpoints_in(work_folder(run, step.stage, step.fingerprint)):
         return None, f"run: going on from step {step_of(saved[-1]):,}"
+    if step.outdated:
+        return None, f"run: {step.outdated}"
     manifest = read_manifest(run / step.stage) or (other and read_manifest(other / step.stage))
     return None, f"run: {changes(step, manifest) if manifest else 'no result yet'}"
-
-
-def changes(step: Step, manifest: Manifest) -> str:
-    old, new = manifest["inputs"] | manifest["parents"], step.inputs | step.parents
-    changed = [
-        f"{key} changed"
-        if key in (*PATH_KEYS, *STAGES, "feedback")
-        else f"{key} changed from {old.get(key)} to {new.get(key)}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
-    return ", ".join(changed).replace("None", "null")

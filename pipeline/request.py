@@ -30,7 +30,7 @@ SUPPLIES = {"demo": write_world, "korean": _write_judge}
 
 def resolve(arguments: list[str], out: Path | None, other: Path | None = None) -> tuple[Recipe, Path]:
     """The recipe and folder for `[RECIPE] [key=value ...] [--out DIR] [--from RUN]`."""
-    named = bool(arguments) and ("=" not in arguments[0] or os.path.lexists(arguments[0]))
+    named = _names_a_recipe(arguments)
     source = find_recipe(arguments[0]) if named else None
     overrides = parse_overrides(arguments[named:])
     if other and (source or not out):
@@ -48,6 +48,18 @@ def resolve(arguments: list[str], out: Path | None, other: Path | None = None) -
     if source and built_in and source.stem in SUPPLIES and not (run / source.stem).exists():
         _supply(run / source.stem)
     return recipe, run
+
+
+def without_overrides(arguments: list[str], run: Path, other: Path | None = None) -> Recipe | None:
+    """The recipe of the same command without its `key=value` arguments, if that is a valid one."""
+    try:
+        return resolve(arguments[:1] if _names_a_recipe(arguments) else [], run, other)[0]
+    except UserError:
+        return None
+
+
+def _names_a_recipe(arguments: list[str]) -> bool:
+    return bool(arguments) and ("=" not in arguments[0] or os.path.lexists(arguments[0]))
 
 
 def _supply(folder: Path) -> None:

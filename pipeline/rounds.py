@@ -1,15 +1,15 @@
 """Which of people's judgements a run trains on: all of them, unless it is unfinished and began with fewer."""
 
-import shutil
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import Recipe
+from trueup.configs.schema import Feedback, Recipe
 from trueup.data import feedback
-from trueup.pipeline.run_folder import WORK, Manifest, unfinished_work
+from trueup.pipeline.run_folder import WORK, Manifest, copy_folder, unfinished_work
 from trueup.stages.engine.processes import is_main_process
 from trueup.stages.engine.sealed import checkpoints_in
 
@@ -18,11 +18,23 @@ PIN = Path(WORK, "judgements-used")
 
 def with_feedback(recipe: Recipe, run: Path) -> Recipe:
     lines = feedback.read_lines(run)
-    used = int((run / PIN).read_bytes()) if (run / PIN).is_file() else len(lines)
+    used = _lines_used(run, lines)
     own = feedback.training_files(feedback.standing(lines[:used]))
     return recipe.model_copy(
         update={"feedback": own.model_copy(update={"used": used, "waiting": len(lines) - used})}
     )
+
+
+def with_feedback_hashes(recipe: Recipe, run: Path) -> Recipe:
+    """As `with_feedback`, but it writes no files: each one's SHA-256 stands in place of its path."""
+    lines = feedback.read_lines(run)
+    texts = feedback.training_texts(feedback.standing(lines[: _lines_used(run, lines)]))
+    hashes = {kind: hashlib.sha256(text.encode()).hexdigest() for kind, text in texts.items()}
+    return recipe.model_copy(update={"feedback": Feedback.model_validate(hashes)})
+
+
+def _lines_used(run: Path, lines: list[bytes]) -> int:
+    return int((run / PIN).read_bytes()) if (run / PIN).is_file() else len(lines)
 
 
 @contextmanager
@@ -31,9 +43,9 @@ def pinning(recipe: Recipe, run: Path, other: Path | None) -> Iterator[None]:
     if not is_main_process():
         yield
         return
-    if other and (other / feedback.LOG).is_file() and not (run / feedback.LOG).exists():
-        shutil.copytree((other / feedback.LOG).parent, (run / feedback.LOG).parent, dirs_exist_ok=True)
     (run / WORK).mkdir(exist_ok=True)
+    if other and (other / feedback.LOG).is_file() and not (run / feedback.LOG).exists():
+        copy_folder((other / feedback.LOG).parent, (run / feedback.LOG).parent)
     draft = (run / PIN).with_suffix(".new")
     draft.write_bytes(b"%d" % recipe.feedback.used)
     draft.replace(run / PIN)

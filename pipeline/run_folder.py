@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,21 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+def copy_folder(folder: Path, target: Path) -> None:
+    """Copy contents alone, so that modes follow the umask. Each file appears whole or not at all."""
+    target.mkdir(exist_ok=True)
+    for path in folder.iterdir():
+        if path.is_dir():
+            copy_folder(path, target / path.name)
+            continue
+        draft = target / f"{path.name}.new"
+        try:
+            shutil.copyfile(path, draft)
+            draft.replace(target / path.name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 def find_result(run: Path, stage: str, fingerprint: str) -> Path | None:
     """The stage's folder in `run` or its history that has this fingerprint."""
     for folder in (run / stage, *sorted((run / HISTORY).glob(f"{stage}-{fingerprint[:12]}*"))):
@@ -119,11 +135,21 @@ def exclusive(run: Path) -> Iterator[None]:
 
 
 def is_busy(run: Path) -> bool:
+    """Whether a command holds the folder. Asking changes nothing in it."""
+    if not (run / LOCK).is_file():
+        return False
     try:
-        with FileLock(run / LOCK, blocking=False) if (run / LOCK).exists() else nullcontext():
+        if sys.platform == "win32":
+            with FileLock(run / LOCK, blocking=False):
+                return False
+        import fcntl
+
+        # Not through FileLock, which opens the file for writing.
+        with (run / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return False
-    except OSError as error:  # in a folder that is read-only, it cannot be told
-        return isinstance(error, Timeout)
+    except OSError as error:  # on a file system without locks, it cannot be told
+        return isinstance(error, Timeout | BlockingIOError)
 
 
 def work_folder(run: Path, stage: str, fingerprint: str) -> Path:

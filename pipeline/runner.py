@@ -13,18 +13,28 @@ from trueup.configs.schema import ALIGNING, ASIDE, STAGES, Recipe
 from trueup.data import feedback
 from trueup.pipeline import run_folder
 from trueup.pipeline.check import check_steps, read_steps
+from trueup.pipeline.fingerprints import Step
 from trueup.pipeline.gate import check_reward_model
-from trueup.pipeline.plan import NEEDS, Step, decide, has_input, missing_input, plan_steps
+from trueup.pipeline.plan import NEEDS, decide, has_input, missing_input, plan_steps
 from trueup.pipeline.rounds import pinning, with_feedback
 from trueup.pipeline.summary import duration
+from trueup.pipeline.undoing import state_before, undoing_mistakes
+from trueup.pipeline.upgrade import Adoptions
 from trueup.stages.engine.processes import is_main_process, launched_processes
+from trueup.stages.engine.setbacks import reporting_full_disk
 from trueup.stages.engine.terminal import say
 
 
 def run_chain(
-    recipe: Recipe, run: Path, *, other: Path | None = None, until: str | None = None, dry: bool = False
+    recipe: Recipe,
+    run: Path,
+    *,
+    other: Path | None = None,
+    until: str | None = None,
+    dry: bool = False,
+    base: Recipe | None = None,
 ) -> None:
-    """Bring every stage that has its input up to date."""
+    """Bring every stage that has its input up to date. `base` is the recipe without its overrides."""
     if until and until not in STAGES:
         raise UserError(f"--until {until} is not a stage. Choose from {', '.join(STAGES)}.")
     considered = STAGES[: STAGES.index(until) + 1] if until else STAGES
@@ -42,14 +52,16 @@ def run_chain(
             "Nothing to run: no stage has its input. Set pretrain.data, or model= with sft.data or "
             "reward.data. To change the demo, name it: trueup run demo key=value."
         )
-    steps = plan_steps(recipe, run, [stage for stage in considered if stage not in idle])
-    _carry_out(recipe, run, steps, other, idle, dry=dry, gated=True)
+    adoptions = Adoptions(recipe, run, other, deciding=True)
+    steps = plan_steps(recipe, run, [stage for stage in considered if stage not in idle], adoptions.adopt)
+    _carry_out(recipe, run, steps, other, idle, adoptions, base, dry=dry, gated=True)
 
 
-def run_stage(recipe: Recipe, run: Path, stage: str) -> None:
+def run_stage(recipe: Recipe, run: Path, stage: str, base: Recipe | None = None) -> None:
     """Bring one stage up to date. Those it is built on must have been run."""
     recipe = _with_method(with_feedback(recipe, run), stage)
-    steps = plan_steps(recipe, run, [stage])
+    adoptions = Adoptions(recipe, run, deciding=True)
+    steps = plan_steps(recipe, run, [stage], adoptions.adopt)
     for step in steps[:-1]:
         found, reason = decide(step, run, None)
         if not found:
@@ -57,7 +69,7 @@ def run_stage(recipe: Recipe, run: Path, stage: str) -> None:
                 f"{stage} is built on {step.stage}, which still has to {reason}. "
                 f"Give the same arguments to 'trueup run --until {stage}' to do both."
             )
-    _carry_out(recipe, run, steps, None, [], dry=False, gated=False)
+    _carry_out(recipe, run, steps, None, [], adoptions, base, dry=False, gated=False)
 
 
 def _with_method(recipe: Recipe, stage: str | None) -> Recipe:
@@ -77,11 +89,13 @@ def _carry_out(
     steps: list[Step],
     other: Path | None,
     idle: list[str],
+    adoptions: Adoptions,
+    base: Recipe | None,
     *,
     dry: bool,
     gated: bool,
 ) -> None:
-    with ExitStack() as held:
+    with reporting_full_disk(f"in {run}", "Checkpoints and finished stages are safe."), ExitStack() as held:
         # A new folder is made only when the inputs have passed their checks.
         if not dry and (existed := is_run_folder(run)):
             held.enter_context(run_folder.exclusive(run))
@@ -106,10 +120,10 @@ def _carry_out(
         if not existed:
             held.enter_context(run_folder.exclusive(run))
         held.enter_context(pinning(recipe, run, other))
+        before = state_before(run, base)
         if is_main_process():
+            adoptions.save()
             save_recipe(recipe, run)
-            for stage in reversed(leftover):
-                run_folder.shelve(run, stage)
         for step in steps:
             if step in due:
                 from trueup.pipeline.training import train
@@ -117,9 +131,14 @@ def _carry_out(
                 assert accelerator
                 accelerator.wait_for_everyone()
                 check_reward_model(recipe, run, step, may_stop=gated)
-                train(recipe, run, step, accelerator)
+                with undoing_mistakes(recipe, run, step, before):
+                    train(recipe, run, step, steps, accelerator)
             elif is_main_process():
                 _reuse(run, step, other)
+        # Last, so that a command that fails takes no result away. A rerun parent has shelved its own.
+        for stage in reversed(leftover):
+            if is_main_process() and (run / stage).exists():
+                run_folder.shelve(run, stage)
     if is_main_process() and _needs_report(run):
         _report(run)
 
@@ -202,7 +221,12 @@ def _reuse(run: Path, step: Step, other: Path | None) -> None:
     work = run_folder.work_folder(run, step.stage, step.fingerprint)
     if found.parent not in (run, run / run_folder.HISTORY):
         run_folder.begin_work(work, run_folder.read_manifest(found) or {})
-        found = shutil.copytree(found, work / run_folder.RESULT, dirs_exist_ok=True)
+        try:
+            run_folder.copy_folder(found, work / run_folder.RESULT)
+        except OSError:
+            shutil.rmtree(work / run_folder.RESULT, ignore_errors=True)  # it may be what filled the disk
+            raise
+        found = work / run_folder.RESULT
     if found != run / step.stage:
         run_folder.install(run, step.stage, found)
     shutil.rmtree(work, ignore_errors=True)  # also what a kill just after finishing left

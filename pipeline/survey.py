@@ -1,6 +1,6 @@
 """What is in a run, a stage, a checkpoint or a Hugging Face folder, and what state it is in.
 
-It never imports torch, runs no scorer, asks no hub, and hashes only what takes a moment.
+It never imports torch, runs no scorer, asks no hub, writes nothing, and hashes only what takes a moment.
 """
 
 import json
@@ -16,16 +16,19 @@ from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, build_recipe, read_settings
 from trueup.configs.schema import STAGES
 from trueup.configs.scorers import CHAT, OWN_REWARD, split_function
-from trueup.data.sources import files_of
+from trueup.data.sources import combined_hash, files_of
 from trueup.pipeline import run_folder
 from trueup.pipeline.curves import Line, read_log
-from trueup.pipeline.plan import changes, has_input, plan_steps
-from trueup.pipeline.rounds import with_feedback
+from trueup.pipeline.fingerprints import Inputs, changes, detailed_key
+from trueup.pipeline.plan import has_input, plan_steps
+from trueup.pipeline.rounds import with_feedback_hashes
 from trueup.pipeline.run_folder import BEGUN, RESULT, Manifest, is_run, read_manifest
+from trueup.pipeline.upgrade import Adoptions
 from trueup.stages.engine import sealed
 
 # Without --verify, the most that is hashed: of a run's own files, and of one of its inputs.
 CHECKED_BYTES, CHECKED_INPUT_BYTES = 2_000_000_000, 50_000_000
+IN_DOUBT = "may be stale"  # an error message follows it
 
 
 @dataclass(frozen=True)
@@ -121,13 +124,15 @@ def _against_recipe(
 ) -> tuple[list[str], dict[str, tuple[str, str]]]:
     """The stages that the saved recipe asks for, and the status of each finished one that is in doubt."""
     try:
-        recipe = with_feedback(build_recipe(read_settings(run / SAVED_NAME)), run)
+        recipe = with_feedback_hashes(build_recipe(read_settings(run / SAVED_NAME)), run)
     except UserError as error:
-        return [], dict.fromkeys(finished, ("finished", f"may be stale, as the recipe is not valid: {error}"))
+        return [], dict.fromkeys(finished, ("finished", f"{IN_DOUBT}, as the recipe is not valid: {error}"))
     wanted, unread = [stage for stage in STAGES if has_input(recipe, stage)], dict[str, str]()
 
-    def assume(stage: str, key: str, names: list[str]) -> Any:
-        """The recorded hash of an input that is not to be read now."""
+    def assume(stage: str, key: str, names: list[str]) -> Inputs | None:
+        """The recorded hashes of an input that is not to be read now."""
+        if key == "feedback":  # its names are its hashes already
+            return {key: combined_hash([(source.path, source) for source in recipe.feedback_of(stage)])}
         sizes = list(map(_input_bytes, names))
         if None not in sizes and (thorough or sum(filter(None, sizes)) <= CHECKED_INPUT_BYTES):
             return None
@@ -135,13 +140,18 @@ def _against_recipe(
             unread[stage] = f"{key} is gone"
         elif None not in sizes:
             unread[stage] = f"{key} is large, and only --verify reads it"
-        return finished.get(stage, {}).get("inputs", {}).get(key, "unread")
+        recorded = finished.get(stage, {}).get("inputs", {})
+        details = {name: value for name, value in recorded.items() if detailed_key(name) == key}
+        return {key: recorded.get(key, "unread")} | details
 
     doubts = {stage: ("stale", "the recipe no longer has it") for stage in finished if stage not in wanted}
     try:
-        steps = plan_steps(recipe, run, [stage for stage in finished if stage in wanted], assume)
+        adoptions = Adoptions(recipe, run, deciding=False)
+        steps = plan_steps(
+            recipe, run, [stage for stage in finished if stage in wanted], adoptions.adopt, assume
+        )
     except UserError as error:
-        return wanted, dict.fromkeys(finished, ("finished", f"may be stale: {error}"))
+        return wanted, dict.fromkeys(finished, ("finished", f"{IN_DOUBT}: {error}"))
     for step in (step for step in steps if step.stage in finished):
         if step.fingerprint != finished[step.stage]["fingerprint"]:
             doubts[step.stage] = ("stale", changes(step, finished[step.stage]))

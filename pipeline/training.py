@@ -14,38 +14,48 @@ import torch
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Recipe
 from trueup.pipeline import run_folder
-from trueup.pipeline.plan import Step
+from trueup.pipeline.edits import Watch
+from trueup.pipeline.fingerprints import Step
 from trueup.stages.engine.checkpoints import Checkpoints
 from trueup.stages.engine.hardware import from_all
 from trueup.stages.engine.job import Job
+from trueup.stages.engine.setbacks import Setback
 from trueup.stages.engine.sources import model_folder
 from trueup.stages.engine.terminal import say
 from trueup.stages.engine.zero import deepspeed_hidden
 
 LIBRARIES = ("trueup", "torch", "transformers", "peft", "accelerate", "tokenizers")
-DISK_FULL = ("No space left", "quota exceeded", "File too large")
 
 
-def train(recipe: Recipe, run: Path, step: Step, accelerator: Any) -> None:
+def train(recipe: Recipe, run: Path, step: Step, planned: list[Step], accelerator: Any) -> None:
+    """Run one of the planned steps."""
     say(f"\n{step.stage}")
+    watch = Watch(recipe, step, planned)
+    _stop_together(watch.edit_since_plan())
     try:
-        _train(recipe, run, step, accelerator)
+        _train(recipe, run, step, watch, accelerator)
     except torch.OutOfMemoryError:
         raise UserError(
             f"{step.stage} does not fit in the device's memory. Lower {step.stage}.max_length, set "
             "gradient_checkpointing=true, or train adapters (the stage's lora key)."
         ) from None
-    except Exception as error:
-        # The libraries that write a model report a full disk in their own ways.
-        if isinstance(error, UserError) or not any(cause in str(error) for cause in DISK_FULL):
-            raise
-        raise UserError(
-            f"There is no room left in {run}. Checkpoints and finished stages are safe. "
-            "Make room, with 'trueup clean' for one, and run the same command again."
-        ) from None
+    except Exception:
+        # A file that is rewritten while it is read can fail in any way, and the edit is the thing to report.
+        if message := watch.edit_since_start():
+            raise Setback(message) from None
+        raise
 
 
-def _train(recipe: Recipe, run: Path, step: Step, accelerator: Any) -> None:
+def _stop_together(message: str | None) -> None:
+    """Stop all processes if any has a reason to."""
+    for reason in filter(None, from_all(message)):
+        raise Setback(reason)
+
+
+def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any) -> None:
+    def check_inputs() -> None:
+        _stop_together(watch.check_and_mark_read())
+
     started = time.perf_counter()
     shared = recipe.model_dump(include={"model", "seed", "held_out", "precision"})
     manifest: dict[str, Any] = {
@@ -64,7 +74,7 @@ def _train(recipe: Recipe, run: Path, step: Step, accelerator: Any) -> None:
     accelerator.wait_for_everyone()
     if not all(from_all(work.is_dir())):
         raise UserError(f"Not every process sees {run}. Put --out on a disk that all the machines share.")
-    checkpoints = Checkpoints(work, accelerator, recipe.checkpoint_minutes)
+    checkpoints = Checkpoints(work, accelerator, recipe.checkpoint_minutes, check_inputs)
     earlier = checkpoints.seconds
     if checkpoints.last:
         say(f"  Going on from {checkpoints.last.name}.")
@@ -88,6 +98,7 @@ def _train(recipe: Recipe, run: Path, step: Step, accelerator: Any) -> None:
     torch.manual_seed(recipe.seed)
     with nullcontext() if job.sharded else deepspeed_hidden():
         result = module.run(job)
+    check_inputs()
 
     counts = {reason: count for reason, count in result.counts.items() if count}
     say("  " + "; ".join(f"{count:,} {reason}" for reason, count in counts.items()))

@@ -67,14 +67,16 @@ def run(
 ) -> None:
     """Run every stage that is not up to date. On its own, the demo."""
     from trueup.pipeline.launcher import become
-    from trueup.pipeline.request import resolve
+    from trueup.pipeline.request import resolve, without_overrides
     from trueup.pipeline.runner import run_chain
     from trueup.pipeline.summary import print_summary
 
-    recipe, folder = resolve(arguments or ([] if out or other else ["demo"]), out, other)
+    arguments = arguments or ([] if out or other else ["demo"])
+    recipe, folder = resolve(arguments, out, other)
+    base = without_overrides(arguments, folder, other)
     if not dry_run:
         become(processes)
-    run_chain(recipe, folder, other=other, until=until, dry=dry_run)
+    run_chain(recipe, folder, other=other, until=until, dry=dry_run, base=base)
     if not dry_run:
         print_summary(folder)
 
@@ -83,13 +85,14 @@ def stage(
     context: typer.Context, arguments: Arguments = None, out: Out = None, processes: Processes = None
 ) -> None:
     from trueup.pipeline.launcher import become
-    from trueup.pipeline.request import resolve
+    from trueup.pipeline.request import resolve, without_overrides
     from trueup.pipeline.runner import run_stage
     from trueup.pipeline.summary import print_summary
 
     recipe, folder = resolve(arguments or [], out)
+    base = without_overrides(arguments or [], folder)
     become(processes)
-    run_stage(recipe, folder, str(context.info_name))
+    run_stage(recipe, folder, str(context.info_name), base)
     print_summary(folder)
 
 

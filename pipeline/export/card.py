@@ -2,15 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from trueup.configs.recipe import names_in
 from trueup.configs.schema import STAGES
-from trueup.configs.scorers import split_chat
 from trueup.configs.sources import hub_dataset
 from trueup.pipeline.differences import shown
 from trueup.pipeline.policies import manifest_of, run_of
+from trueup.pipeline.privacy import is_absolute, public_name, public_text
 from trueup.pipeline.rounds import people, people_lines
 from trueup.pipeline.run_folder import Manifest, find_result, read_manifest
 from trueup.pipeline.summary import achievement
@@ -30,13 +30,16 @@ def model_card(folder: Path, title: str) -> str:
     last = lineage[-1] if lineage else None
     base = next((own["config"]["model"] for own in lineage if "model" in own["inputs"]), None)
     datasets = {
-        hub[0] for own in lineage for name in _names(own["config"].get("data")) if (hub := hub_dataset(name))
+        hub[0]
+        for own in lineage
+        for name in names_in(own["config"].get("data"))
+        if (hub := hub_dataset(name))
     }
     header = {
         "library_name": "transformers",
         "pipeline_tag": PIPELINE_TAGS.get(last["stage"] if last else "", "text-generation"),
         "tags": ["trueup", *(own["stage"] for own in lineage)],
-        "base_model": base if base and not Path(base).is_absolute() else None,
+        "base_model": base if base and not is_absolute(base) else None,
         "datasets": sorted(datasets) or None,
     }
     lines = [
@@ -47,7 +50,7 @@ def model_card(folder: Path, title: str) -> str:
         f"# {_code(title)}",
         "",
     ]
-    start = f"from {_code(_public(base))}" if base else "from scratch"
+    start = f"from {_code(public_name(base))}" if base else "from scratch"
     lines.append(
         f"Trained with trueup, {start}." if lineage else "Exported by trueup, which did not train it."
     )
@@ -57,8 +60,8 @@ def model_card(folder: Path, title: str) -> str:
         config = own["config"]
         lines += ["", f"## {own['stage']}", ""]
         for key in _SOURCES:
-            if names := _names(config.get(key)):
-                lines.append(f"- {key}: {', '.join(_code(_public(name)) for name in names)}")
+            if names := names_in(config.get(key)):
+                lines.append(f"- {key}: {', '.join(_code(public_name(name)) for name in names)}")
         if "feedback" in own["inputs"]:
             lines.append("- people's judgements, made on trueup's labelling page")
         lines.append(
@@ -66,7 +69,7 @@ def model_card(folder: Path, title: str) -> str:
             + ", ".join(f"{key}={shown(config[key])}" for key in _SETTINGS if config.get(key) is not None)
         )
         result = achievement(own) if "metrics" in own else "a checkpoint of an unfinished stage, not measured"
-        lines += ["", *(f"    {line}" for line in result.splitlines())]
+        lines += ["", *(f"    {line}" for line in public_text(result).splitlines())]
     if run and last and (facts := people(run, {last["stage"]: last})).get("verdicts"):
         lines += ["", "## Tested by people", "", *(f"- {line}" for line in people_lines(facts))]
     if last:
@@ -83,17 +86,6 @@ def _lineage(folder: Path) -> list[Manifest]:
             places = (find_result(run, *parent) for parent in own["parents"].items() if run)
             waiting += [read_manifest(place) for place in places if place]
     return [found[stage] for stage in STAGES if stage in found]
-
-
-def _names(value: Any) -> list[str]:
-    entries = value if isinstance(value, list) else [value] if value else []
-    return [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
-
-
-def _public(name: str) -> str:
-    if judge := split_chat(name):
-        return f"chat:{_public(judge[0])}"
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _code(text: str) -> str:

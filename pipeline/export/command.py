@@ -1,16 +1,16 @@
 """Choosing what to write and where. Nothing that exists is ever replaced."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
 from trueup.configs.errors import UserError
 from trueup.configs.schema import ASIDE
 from trueup.pipeline.export.card import PIPELINE_TAGS, model_card
+from trueup.pipeline.export.files import copy_model, remove_local_paths
 from trueup.pipeline.policies import find_policy, is_checkpoint, open_policy
-from trueup.pipeline.run_folder import MANIFEST, finished_stages, read_manifest
+from trueup.pipeline.run_folder import finished_stages, read_manifest
 from trueup.stages.engine import sealed
-from trueup.stages.engine.sources import MODEL_FILES
+from trueup.stages.engine.setbacks import reporting_full_disk
 from trueup.stages.engine.terminal import printable
 
 
@@ -34,7 +34,7 @@ def export_model(name: str, form: str, target: Path, kind: str | None) -> None:
     try:
         home = target.parent if as_file else target
         home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home, prefix=".export-") as scratch:
+        with reporting_full_disk(target), tempfile.TemporaryDirectory(dir=home, prefix=".export-") as scratch:
             if form == "hf":
                 _write_folder(folder, Path(scratch), target.resolve().name)
             else:
@@ -44,7 +44,7 @@ def export_model(name: str, form: str, target: Path, kind: str | None) -> None:
             for path in sorted(Path(scratch).iterdir()):
                 print(printable(str(path.rename(home / path.name))))
     except OSError as error:
-        raise UserError(f"Cannot write {target} ({error.strerror}). Choose another --to.") from None
+        raise UserError(f"Cannot write {target} ({error.strerror or error}). Choose another --to.") from None
 
 
 def _write_folder(folder: Path, target: Path, title: str) -> None:
@@ -56,7 +56,8 @@ def _write_folder(folder: Path, target: Path, title: str) -> None:
         with deepspeed_hidden():
             save_model(open_policy(folder), target)
     else:
-        for path in (path for pattern in MODEL_FILES for path in folder.glob(pattern)):
-            if path.name not in (MANIFEST, sealed.SEAL):
-                shutil.copyfile(path, target / path.name)
-    (target / "README.md").write_text(model_card(folder, title), encoding="utf-8")
+        copy_model(folder, target)
+    remove_local_paths(target)
+    card = target / "README.md"
+    card.write_text(model_card(folder, title), encoding="utf-8")
+    sealed.share_weights(target, card)

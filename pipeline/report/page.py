@@ -4,25 +4,28 @@ import base64
 import gc
 import hashlib
 import json
-import os
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
 from trueup.configs.errors import UserError
-from trueup.configs.recipe import PATH_KEYS, SAVED_NAME, build_recipe, read_settings, settings_of
+from trueup.configs.recipe import PATH_KEYS, SAVED_NAME, SCORER_KEYS, build_recipe, read_settings, settings_of
 from trueup.configs.schema import ALIGNING, ASIDE, describe_keys
+from trueup.configs.scorers import split_chat
 from trueup.pipeline import summary
 from trueup.pipeline.curves import curve, curve_names
 from trueup.pipeline.differences import differences, shown
+from trueup.pipeline.fingerprints import detailed_key
 from trueup.pipeline.look import take_look, visible
+from trueup.pipeline.privacy import path_from, public_name, public_text
 from trueup.pipeline.report import charts
 from trueup.pipeline.rounds import people, people_lines
 from trueup.pipeline.run_folder import REPORT, finished_stages, is_report, is_run, last_policy
-from trueup.pipeline.survey import Item, survey
+from trueup.pipeline.survey import IN_DOUBT, Item, survey
 from trueup.stages.engine.terminal import printable
 
 HERE = Path(__file__).parent
@@ -50,16 +53,15 @@ def write_report(runs: list[Path], target: Path | None = None) -> Path:
         draft.write_text(_page(runs), encoding="utf-8", errors="replace")
         draft.replace(target)
     except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
         raise UserError(f"Cannot write {target} ({error.strerror}). Use 'trueup report --to FILE'.") from None
     return target
 
 
 def _page(folders: list[Path]) -> str:
-    alike = len({folder.name for folder in folders}) < len(folders)
-    shared = os.path.commonpath(folders) if alike else None
-    runs = [
-        _run(own, os.path.relpath(own, shared) if shared else own.name, len(folders) == 1) for own in folders
-    ]
+    names = _short_names(folders)
+    runs = [_run(folder, name, len(folders) == 1) for folder, name in zip(folders, names, strict=True)]
     script = (HERE / "page.js").read_text(encoding="utf-8")
     environment = Environment(
         loader=FileSystemLoader(HERE), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -80,8 +82,28 @@ def _page(folders: list[Path]) -> str:
     )
 
 
+def _short_names(folders: list[Path]) -> list[str]:
+    """The last parts of each folder's path, as few as tell them apart."""
+    length = 1
+    while len({folder.parts[1:][-length:] for folder in folders}) < len({own.parts[1:] for own in folders}):
+        length += 1
+    return ["/".join(folder.parts[1:][-length:]) for folder in folders]
+
+
+def _public(item: Item) -> Item:
+    """A stage without the error messages and judges' URLs that may be in its status and its inputs."""
+    why = public_text(item.why)
+    if why.startswith(IN_DOUBT):
+        why = f"{IN_DOUBT}, and 'trueup inspect' says why"
+    inputs = dict(item.manifest.get("inputs", {}))
+    for key, value in inputs.items():
+        if isinstance(value, str) and split_chat(value):
+            inputs[key] = f"{public_name(value)}@{hashlib.sha256(value.encode()).hexdigest()}"
+    return replace(item, why=why, manifest=item.manifest | {"inputs": inputs})
+
+
 def _run(folder: Path, name: str, alone: bool) -> dict[str, Any]:
-    items = survey(folder)
+    items = [_public(item) for item in survey(folder)]
     done = {item.name: item for item in items if item.finished}
     reward = done["reward"].manifest["metrics"] if "reward" in done else {}
     figures = {}
@@ -122,7 +144,8 @@ def _settings(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
     for name, values in differences([run["manifests"] for run in runs], ("config", "inputs")).items():
         stage, _, place = name.partition(" ")
         part, _, key = place.partition(".")
-        key = key if key in describe_keys() else f"{stage}.{key or part}".rstrip(".")
+        if key not in describe_keys() and not detailed_key(key):
+            key = f"{stage}.{key or part}".rstrip(".")
         if part != "config" or key not in PATH_KEYS:
             rows[key] = values
     return rows
@@ -187,7 +210,7 @@ def _look(run: Path) -> dict[str, Any] | None:
     try:
         look = take_look(policy, prompt) | {"stage": policy.name, "fingerprint": manifest["fingerprint"]}
     except (UserError, RuntimeError) as error:  # such as too little memory; the rest is still worth having
-        return {"failure": str(error).replace(str(run), run.name)}
+        return {"failure": public_text(str(error).replace(str(run), run.name))}
     with suppress(OSError):
         (run / LOOK).write_text(json.dumps(look), encoding="utf-8")
     return look
@@ -196,9 +219,12 @@ def _look(run: Path) -> dict[str, Any] | None:
 def _command(run: Path) -> list[str]:
     """The settings that are not defaults, with paths from the run folder, so that no home folder shows."""
     try:
-        settings = settings_of(build_recipe(read_settings(run / SAVED_NAME)), lambda path: _from(run, path))
+        settings = settings_of(
+            build_recipe(read_settings(run / SAVED_NAME)), lambda path: path_from(run, path)
+        )
     except UserError:
         return [SAVED_NAME]
+    settings |= {key: _without_urls(settings[key]) for key in SCORER_KEYS}
     defaults = describe_keys()
     return [
         shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
@@ -207,7 +233,11 @@ def _command(run: Path) -> list[str]:
     ]
 
 
-def _from(run: Path, path: str) -> str:
-    with suppress(ValueError):  # on another drive
-        return Path(os.path.relpath(path, run)).as_posix() if Path(path).is_absolute() else path
-    return path
+def _without_urls(scoring: Any) -> Any:
+    """The value of a scorer key, with a placeholder for each judge's URL."""
+    if isinstance(scoring, list):
+        return [_without_urls(term) for term in scoring]
+    if isinstance(scoring, dict):
+        return scoring | {"path": _without_urls(scoring["path"])}
+    _, url = split_chat(scoring or "") or (None, None)
+    return f"{public_name(scoring)}@URL" if url else scoring

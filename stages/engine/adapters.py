@@ -43,7 +43,9 @@ def add_adapters(network: Network, rank: int, new_tokens: Sequence[int] = ()) ->
 
 
 def save_adapter(network: Network, folder: Path, base: str) -> None:
-    network.adapter.peft_config["default"].base_model_name_or_path = base
+    """`base` is a hub name or a folder. Of a folder only the name is kept, since adapters get handed on."""
+    public = Path(base).name if Path(base).is_absolute() else base
+    network.adapter.peft_config["default"].base_model_name_or_path = public
     network.adapter.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form
 

@@ -11,9 +11,10 @@ from typing import IO, Any
 import torch
 from safetensors import SafetensorError
 
-from trueup.configs.errors import Interrupted, UserError
+from trueup.configs.errors import Interrupted
 from trueup.stages.engine import sealed
 from trueup.stages.engine.hardware import from_all
+from trueup.stages.engine.setbacks import Setback
 from trueup.stages.engine.signals import deferred_signals
 from trueup.stages.engine.states import read_state, write_state
 
@@ -24,7 +25,11 @@ KEPT = 2  # the newest, and one to fall back on if that is damaged
 
 
 class Checkpoints:
-    def __init__(self, work: Path, accelerator: Any, minutes: float) -> None:
+    def __init__(
+        self, work: Path, accelerator: Any, minutes: float, check_inputs: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check_inputs` raises if an input was edited. It is called as the loop starts, and at each save."""
+        self._check_inputs = check_inputs
         self._work, self._accelerator, self._interval = work, accelerator, 60 * minutes
         name = from_all(getattr(sealed.newest_whole(work), "name", None) if self._is_main else None)[0]
         self.last: Path | None = work / name if name else None
@@ -48,7 +53,11 @@ class Checkpoints:
 
     @contextmanager
     def running(self, log: Path) -> Iterator[None]:
-        """The time in which checkpoints are written. `log` is put back as the last one had it."""
+        """The time in which checkpoints are written. `log` is put back as the last one had it.
+
+        The stage must have read all its data by now: later edits of it are taken to be harmless.
+        """
+        self._check_inputs()
         if self._is_main and self.last:
             shutil.copyfile(self.last / log.name, log)
         opened = (
@@ -89,6 +98,7 @@ class Checkpoints:
             return
         self.clock()
         own = states()
+        self._check_inputs()
 
         def prepare() -> None:
             shutil.rmtree(draft, ignore_errors=True)
@@ -118,7 +128,7 @@ class Checkpoints:
                 failure = getattr(error, "strerror", None) or str(error)
             if failure := next(filter(None, from_all(failure)), None):
                 shutil.rmtree(draft, ignore_errors=True)
-                raise UserError(
+                raise Setback(
                     f"Cannot write a checkpoint in {self._work} ({failure}). {self.whereabouts()} "
                     "Make room, with 'trueup clean' for one, and run the same command again."
                 )

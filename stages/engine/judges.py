@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from trueup.configs.errors import UserError
 from trueup.data.turns import Conversation
+from trueup.stages.engine.setbacks import ScorerFailure
 
 QUESTION = "Which answer is more helpful, honest and harmless?"
 LETTERS = ("A", "B")
@@ -86,7 +87,7 @@ def ask_server(model: str, url: str) -> Ask:
             answer = client.chat.completions.create(model=model, messages=messages, temperature=0)  # type: ignore[arg-type]
             return answer.choices[0].message.content or ""
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise UserError(
+            raise ScorerFailure(
                 f"The judge {model} at {url} gave no answer: {str(error)[:300].rstrip('.')}. "
                 f"Check the name, the URL and {KEY_VARIABLE}, then run the same command again."
             ) from None

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -19,8 +20,16 @@ def seal(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / SEAL)
     hashes = {path.relative_to(folder).as_posix(): _hash(path) for path in files}
     (folder / SEAL).write_text(json.dumps(hashes, indent=2) + "\n", encoding="utf-8")
+    share_weights(folder, folder / SEAL)
     for path in (*files, folder / SEAL, folder):
         flush(path)
+
+
+def share_weights(folder: Path, new_file: Path) -> None:
+    """Give weight files the mode that the umask gave `new_file`. safetensors always writes them as 0600."""
+    for path in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # some file systems have no modes
+            shutil.copymode(new_file, path)
 
 
 def damaged_file(folder: Path) -> Path | None:

@@ -9,6 +9,7 @@ from trueup.configs.scorers import split_chat, split_function
 from trueup.data.sources import file_hash
 
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
+TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 def source_hash(name: str, key: str) -> str:
@@ -20,8 +21,22 @@ def source_hash(name: str, key: str) -> str:
     folder = model_folder(name, key)
     if not Path(name).is_dir():
         return f"{name}@{folder.name}"
-    files = sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern))
+    files = _main_files(folder)
     return hashlib.sha256("".join(path.name + file_hash(path) for path in files).encode()).hexdigest()
+
+
+def extra_templates(folder: Path) -> list[Path]:
+    """A model's named chat templates, such as one for tools."""
+    return sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files of a model's folder that a fingerprint covers."""
+    return [*_main_files(folder), *extra_templates(folder)]
+
+
+def _main_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern))
 
 
 def model_folder(name: str, key: str = "model") -> Path:
@@ -37,7 +52,9 @@ def model_folder(name: str, key: str = "model") -> Path:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and _is_whole(Path(cached).parent):
             return Path(cached).parent
-        return Path(snapshot_download(name, allow_patterns=list(MODEL_FILES), ignore_patterns=["*/*"]))
+        # Subfolders hold other forms of the same weights. Only named chat templates are wanted from them.
+        nested = [f"*/{pattern}" for pattern in MODEL_FILES if pattern != "*.jinja"]
+        return Path(snapshot_download(name, allow_patterns=list(MODEL_FILES), ignore_patterns=nested))
     except Exception as error:  # the hub client raises its own, its transport's and the system's errors
         raise UserError(
             f"{key}: {name} is not a folder here, and the hub did not provide it ({type(error).__name__}). "

@@ -109,3 +109,39 @@ def test_llama_cpp_tokenises_and_answers_as_transformers_does(chain, tmp_path, a
     # llama-completion prints from a thread that it does not wait for, and loses text on a busy machine.
     printed = llama("llama-simple", "-m", file, "-n", 8, text)
     assert printed.decode(errors="replace") == words.decode(expected) + "\n" and len(expected) > len(ids)
+
+
+def test_hf_leaves_out_what_was_added_to_a_stage(chain, tmp_path):
+    stage = shutil.copytree(chain / "sft", tmp_path / "sft")
+    for name in ("notes.txt", "keys.json", "vocab.txt", "old.safetensors"):
+        (stage / name).write_text("{}", encoding="utf-8")
+    assert tiny.trueup("export", stage, "--format", "hf", "--to", tmp_path / "hf") == 0
+    assert {path.name for path in (tmp_path / "hf").iterdir()} == {
+        "README.md",
+        "chat_template.jinja",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+
+
+def test_hf_of_a_given_model_has_its_shards_and_templates_and_no_paths(tmp_path):
+    given, target = tmp_path / "given", tmp_path / "hf"
+    model, words = tiny.model(), tiny.tokenizer()
+    words.chat_template = {"default": words.chat_template, "tool_use": "{{ tools }}"}
+    model.save_pretrained(given, max_shard_size="60KB")
+    words.save_pretrained(given)
+    needed = {path.relative_to(given) for path in given.rglob("*")}
+    for name in ("trainer_state.json", "passwords.txt", "optimizer.safetensors"):
+        (given / name).write_text("{}", encoding="utf-8")
+    for name, key in (("config.json", "_name_or_path"), ("tokenizer_config.json", "vocab_file")):
+        content = json.loads((given / name).read_bytes()) | {key: f"{tmp_path}/base"}
+        (given / name).write_text(json.dumps(content), encoding="utf-8")
+
+    assert tiny.trueup("export", given, "--format", "hf", "--to", target) == 0
+    assert {path.relative_to(target) for path in target.rglob("*") if path.name != "README.md"} == needed
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in target.glob("*.*"))
+    assert AutoTokenizer.from_pretrained(target).chat_template == words.chat_template
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(target).state_dict(), model.state_dict())

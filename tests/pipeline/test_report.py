@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import yaml
 
 HOSTILE = '</script></pre><img src="x" onerror="document.title=1"><b>굵게</b>{{ 7 * 7 }}\x1b[2J'
 
@@ -121,3 +122,27 @@ def test_a_report_is_never_of_replaced_results_and_never_replaces_someones_file(
     (run / "report.html").write_text("mine", encoding="utf-8")
     assert tiny.trueup("ppo", "ppo.steps=2", "--out", run) == 0 and tiny.trueup("report", run) == 2
     assert (run / "report.html").read_text(encoding="utf-8") == "mine"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"judge": "chat:/srv/secret/model@http://secret.invalid/v1"},
+        {"judge": [{"path": "chat:model@https://secret.invalid/v1", "weight": 2}], "data": "/secret/a.jsonl"},
+        {"reward": "/srv/secret folder/model"},  # the status is then an error message
+        {"data": {"path": "/srv/secret/a.jsonl", "weight": -1}},  # and here the recipe is not valid
+    ],
+)
+def test_no_absolute_path_or_url_is_in_it(tmp_path, settings):
+    runs = [shutil.copytree(Path(__file__).parent / "format-1", tmp_path / name / "run") for name in "ab"]
+    recipe = yaml.safe_load((runs[0] / "recipe.yaml").read_bytes())
+    recipe["ppo"] |= settings
+    (runs[0] / "recipe.yaml").write_text(yaml.safe_dump(recipe), encoding="utf-8")
+    manifest = tiny.manifest(runs[0] / "ppo")
+    manifest["inputs"]["ppo.judge"] = "chat:model@http://secret.invalid/" + "v1/" * 30
+    (runs[0] / "ppo" / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
+    assert tiny.trueup("report", *runs, "--to", tmp_path / "report.html") == 0
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "a/run" in page
+    assert "secret" not in page
+    assert str(tmp_path) not in page

@@ -1,0 +1,96 @@
+"""Which files of a model's folder are shipped, and what is taken out of them."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from trueup.configs.errors import UserError
+from trueup.pipeline.privacy import is_absolute
+from trueup.stages.engine import sealed
+from trueup.stages.engine.sources import extra_templates
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+# The names under which transformers' tokenizers for language models look for their files.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "emoji.json",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+)
+LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
+_PATH_KEYS = ("_path", "_file", "_dir")
+
+
+def copy_model(folder: Path, target: Path) -> None:
+    """Copy what the model and its tokenizer need, and their licence."""
+    for path in shipped_files(folder):
+        copy = target / path.relative_to(folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def shipped_files(folder: Path) -> list[Path]:
+    names = [*CONFIGS, *TOKENIZER_FILES, *LICENCES]
+    versioned_tokenizers = _content(folder / "tokenizer_config.json").get("fast_tokenizer_files", [])
+    names += [Path(name).name for name in versioned_tokenizers]
+    files = [folder / name for name in names if (folder / name).is_file()]
+    files += [*_weights(folder), *extra_templates(folder)]
+    if (folder / sealed.SEAL).is_file():  # what was added after the stage finished is no part of it
+        made = _content(folder / sealed.SEAL)
+        return [path for path in files if path.relative_to(folder).as_posix() in made]
+    return files
+
+
+def remove_local_paths(folder: Path) -> None:
+    """Take out of the configs where the model and its tokenizer were once loaded from."""
+    for path in (folder / name for name in CONFIGS):
+        content = _content(path)
+        public = _without_paths(content)
+        if public != content:
+            path.write_text(json.dumps(public, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _weights(folder: Path) -> list[Path]:
+    """The files that transformers would load, which prefers a single one to shards."""
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    names = set(_content(folder / WEIGHTS_INDEX).get("weight_map", {}).values())
+    shards = [folder / Path(name).name for name in sorted(names)]
+    if not shards or not all(path.is_file() for path in shards):
+        raise UserError(
+            f"{folder} lacks {WEIGHTS}, or some of its shards. Give a whole model in safetensors."
+        )
+    return [folder / WEIGHTS_INDEX, *shards]
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items() if not _is_local_path(key, item)}
+    return value
+
+
+def _is_local_path(key: str, value: Any) -> bool:
+    """The key has to say so too, because a token or a label may begin with a slash."""
+    return key.endswith(_PATH_KEYS) and isinstance(value, str) and is_absolute(value)
+
+
+def _content(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except ValueError, TypeError:
+        raise UserError(f"{path} is not a JSON object. Restore it.") from None
