@@ -54,7 +54,7 @@ def test_a_command_that_fails_on_its_overrides_leaves_the_recipe_and_results(old
     assert "Not saved in recipe.yaml: " in capsys.readouterr().err
     assert (old / "recipe.yaml").read_bytes() == recipe
     assert finished_stages(old) == results
-    assert {item.state for item in survey(old)} == {"finished"}
+    assert [item.state for item in survey(old) if item.finished] == ["finished"] * len(tiny.CHAIN)
 
 
 @pytest.mark.parametrize("is_new", [False, True])
