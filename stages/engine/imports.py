@@ -71,12 +71,17 @@ def locate(name: str, scorer: Path) -> Path | None:
         candidates = [_module_in(root, top) for root in (scorer.parent, _package_root(scorer))]
         # As in Python, a folder without an __init__.py is the last choice.
         found = min(filter(None, candidates), key=Path.is_dir, default=None)
-        if found and _is_library(top):
+        if found and (_is_library(top) or (found.is_dir() and _file_on_path(top))):
             return None
     for part in inner:
         folder = found and package_folder(found)
         found = folder and _module_in(folder, part)
     return found
+
+
+def uncovered_file(name: str) -> str | None:
+    """The file of a top-level module that is neither local nor a library, such as one on PYTHONPATH."""
+    return None if "." in name or _is_library(name) else _file_on_path(name)
 
 
 def package_folder(module: Path) -> Path | None:
@@ -154,6 +159,11 @@ def _is_library(top: str) -> bool:
     if top == "trueup" or top in sys.stdlib_module_names:
         return True
     return PathFinder.find_spec(top, [*site.getsitepackages(), site.getusersitepackages()]) is not None
+
+
+def _file_on_path(top: str) -> str | None:
+    spec = PathFinder.find_spec(top)
+    return spec.origin if spec else None
 
 
 def _read(path: Path) -> bytes:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from trueup.stages.engine.imports import Code, locate, package_of
+from trueup.stages.engine.imports import Code, locate, package_of, uncovered_file
 from trueup.stages.engine.terminal import say
 
 # sys.modules and the streams belong to the whole process, and the server has several threads.
@@ -44,6 +44,8 @@ class Importer:
         """The hook of `sys.meta_path`."""
         found = self.code.modules.get(name) or locate(name, self.code.path)
         if not found:
+            if file := uncovered_file(name):
+                say(f"{file} is not a module of the scorer's folder, so editing it will not rerun a stage.")
             return None
         self._names.add(name)
         if found.is_dir():

@@ -106,3 +106,11 @@ def test_what_a_scorer_prints_goes_to_standard_error(tmp_path, capfd):
 def test_a_function_says_whether_it_takes_the_record(files):
     assert load_function(f"{files}/rewards.py:bonus").takes_record
     assert not load_function(f"{files}/rewards.py:short").takes_record
+
+
+def test_a_module_from_elsewhere_is_used_and_said_to_be_uncovered(tmp_path, monkeypatch, capsys):
+    scorer = "import far_away\ndef score(conversations):\n    return [far_away.VALUE]"
+    write(tmp_path, {"a/scorer.py": scorer, "a/far_away/notes.txt": "", "b/far_away.py": "VALUE = 5"})
+    monkeypatch.syspath_prepend(tmp_path / "b")
+    assert load_function(f"{tmp_path}/a/scorer.py:score")(CHAT) == [5]
+    assert "far_away.py is not a module of the scorer's folder" in capsys.readouterr().err
