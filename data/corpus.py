@@ -6,6 +6,7 @@ import json
 import random
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from trueup.data.duplicates import Duplicates
 from trueup.data.examples import nothing_usable
 from trueup.data.grams import OVERLAP_WORDS, Hashes, among, in_batches, words_of
 from trueup.data.records import Account, read_records
-from trueup.data.sources import Sources, content_hash, files_of, name_of
+from trueup.data.sources import Sources, content_hash, file_version, files_of, name_of
 from trueup.data.splits import copies, unit_hash
 
 # More held-out text than this makes the measurement slower, not better.
@@ -49,7 +50,12 @@ class Corpus:
         """Reads everything once, the first time. Of most documents only the verdict is kept."""
         formats = ["".join(path.suffixes).lower() for path, _ in [*files_of(sources), *files_of(exclude)]]
         key = [content_hash(sources), content_hash(exclude), formats, deduplicate]
-        entry = cached("corpus", key, lambda folder: _survey(sources, exclude, deduplicate, folder))
+
+        def build(folder: Path) -> None:
+            with _unedited(sources, key[0]), _unedited(exclude, key[1]):
+                _survey(sources, exclude, deduplicate, folder)
+
+        entry = cached("corpus", key, build)
         saved = json.loads((entry / "account.json").read_bytes())
         account = Account(
             **saved | {name: Counter(own) for name, own in saved.items() if isinstance(own, dict)}
@@ -82,10 +88,11 @@ class Corpus:
 
     def weighted(self) -> Iterator[tuple[str, int | None]]:
         """Each document in use, with the times that an epoch trains on it, or None if it is held out."""
-        for (document, _), entry in zip(read_documents(self.sources), self.survey, strict=True):
-            draw, size, times = entry.item()
-            if size and (times or draw < self.held_out_share):
-                yield document, None if draw < self.held_out_share else times
+        with _unedited(self.sources, self.key[0]):
+            for (document, _), entry in zip(read_documents(self.sources), self.survey, strict=True):
+                draw, size, times = entry.item()
+                if size and (times or draw < self.held_out_share):
+                    yield document, None if draw < self.held_out_share else times
 
     def documents(self, *, held_out: bool, most_bytes: int | None = None) -> Iterator[str]:
         """Those of one side. With `most_bytes`, about that much, from all over the corpus."""
@@ -100,6 +107,16 @@ def open_corpus(recipe: Recipe) -> Corpus:
     return Corpus.open(
         recipe.data_of("pretrain"), recipe.held_out, config.excluded, config.deduplicate is not False
     )
+
+
+@contextmanager
+def _unedited(sources: Sources, expected_hash: object) -> Iterator[None]:
+    """Fail if the files are edited, so that the cache never keeps new text under the old text's hash."""
+    before = [file_version(path) for path, _ in files_of(sources)]
+    yield
+    after = [file_version(path) for path, _ in files_of(sources)]
+    if after != before or content_hash(sources) != expected_hash:
+        raise UserError(f"{name_of(sources)} changed while it was read. Run the same command again.")
 
 
 def _survey(sources: Sources, exclude: Sources, deduplicate: bool, folder: Path) -> None:

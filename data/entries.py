@@ -42,6 +42,8 @@ SHARED_PROMPT = "texts whose shared start is their prompt"
 JOINED_PREFILL = "answers joined to the start that their prompt gives"
 PREFILL_LEFT_OUT = "prompts without the start of an answer that they end with"
 
+CONTRADICTED = "whose scores prefer the rejected answer"
+
 _TOOLS = ("tools", "functions")
 # Where a prompt that two texts share ends, by preference: a question or a line, or else a sentence.
 _PROMPT_ENDS = (re.compile(r"[?？:](?=\s)|\S(?=[ \t]*\n)"), re.compile(r"[.!。](?=\s)"))
@@ -296,7 +298,7 @@ def _contradicted_by_scores(fields: dict[str, Any], mapping: Mapping, where: str
     chosen, rejected = (as_number(score, where, name) for name, score in found.items())
     if chosen > rejected:
         return None
-    return "tied" if chosen == rejected else "whose scores prefer the rejected answer"
+    return "tied" if chosen == rejected else CONTRADICTED
 
 
 def _is_chat(fields: dict[str, Any], name: str) -> bool:

@@ -55,9 +55,7 @@ def print_check(facts: Facts) -> None:
             + (", and are learned." if facts["kind"] == "sft" else ".")
         )
     for number, sequences in enumerate(facts["examples"], start=1):
-        for pieces, side in zip(
-            sequences, (", chosen", ", rejected") if len(sequences) > 1 else ("",), strict=True
-        ):
+        for pieces, side in zip(sequences, _sequence_names(facts["kind"], len(sequences)), strict=True):
             screen.print(f"\nExample {number}{side}", style="bold")
             line = Text()
             for piece, marked in pieces:
@@ -68,6 +66,12 @@ def print_check(facts: Facts) -> None:
                 highlighted = marked and facts["kind"] != "text"
                 line.append(f"⟦{piece}⟧" if highlighted else piece, "green" if highlighted else None)
             screen.print(line)
+
+
+def _sequence_names(kind: str, count: int) -> list[str]:
+    if kind == "preference":
+        return [", chosen", ", rejected"]
+    return [f", sequence {number} of {count}" for number in range(1, count + 1)] if count > 1 else [""]
 
 
 def _task(facts: Facts) -> str:

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import Recipe
+from trueup.configs.schema import ALIGNING, Recipe
 from trueup.pipeline import run_folder
 from trueup.pipeline.edits import Watch
 from trueup.pipeline.fingerprints import Step
+from trueup.pipeline.upgrade import is_from_earlier_release, stages_of_earlier_releases
 from trueup.stages.engine.checkpoints import Checkpoints
 from trueup.stages.engine.hardware import from_all
 from trueup.stages.engine.job import Job
@@ -91,6 +92,7 @@ def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any
         step.start,
         step.scorer,
         step.judge,
+        _split_by_first_turn(run, step, manifest),
     )
     gc.collect()  # an earlier stage's models refer to themselves, and would stay in memory
     module = importlib.import_module(f"trueup.stages.{step.stage}")
@@ -114,3 +116,9 @@ def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any
         run_folder.write_manifest(folder, manifest)
         run_folder.finish_work(run, work)
     accelerator.wait_for_everyone()
+
+
+def _split_by_first_turn(run: Path, step: Step, manifest: dict[str, Any]) -> list[str]:
+    """The stages that this one learns from, itself included, that an earlier release trained."""
+    earlier = [stage for stage in stages_of_earlier_releases(run) if stage not in ALIGNING]
+    return [*earlier, step.stage] if is_from_earlier_release(manifest) else earlier

@@ -16,6 +16,7 @@ from trueup.configs.sources import Source
 from trueup.data.sources import suffix
 from trueup.pipeline import run_folder
 from trueup.pipeline.fingerprints import READING, Step, as_in_earlier_releases, change_of, detailed_key
+from trueup.pipeline.rereading import reading_change
 from trueup.pipeline.run_folder import BEGUN, Manifest, find_result, read_manifest, work_folder
 from trueup.stages.engine.sealed import checkpoints_in
 
@@ -52,7 +53,13 @@ def why_outdated(
             # Without an extension it may have been a folder, whose files the manifest does not list.
             if Path(source.path).is_file() and before[1:].isalnum() and before != now:
                 return change_of(f"{stage}.{key}.format", before, now)
-    return None
+    return reading_change(recipe, stage, manifest, start, data)
+
+
+def stages_of_earlier_releases(run: Path) -> list[str]:
+    """The run's finished stages that an earlier release made."""
+    finished = run_folder.finished_stages(run)
+    return [stage for stage, manifest in finished.items() if is_from_earlier_release(manifest)]
 
 
 class Adoptions:

@@ -20,6 +20,7 @@ from trueup.data.splits import prompt_key, split_of
 from trueup.data.turns import Conversation
 from trueup.pipeline.policies import Model, models_of, request_for
 from trueup.pipeline.serving.engine import Engine
+from trueup.pipeline.upgrade import stages_of_earlier_releases
 from trueup.stages.engine.network import Network
 from trueup.stages.engine.sampler import Request
 
@@ -124,7 +125,8 @@ class Desk:
             raise UserError("This run names no prompts. Start the server with --prompts FILE.")
         examples = read_examples(sources, "prompts")[0]
         if purpose == "verdict":
-            examples = unseen_test_examples(recipe, "dpo", examples, Counter())
+            earlier = stages_of_earlier_releases(self.run)
+            examples = unseen_test_examples(recipe, "dpo", examples, Counter(), earlier)
         else:
             examples = [example for example in examples if split_of(example, recipe.held_out) != "test"]
         if not examples:

@@ -1,5 +1,6 @@
 """Getting a model ready to learn chats: its template, its thinking mode, and its untrained tokens."""
 
+import heapq
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,7 +63,9 @@ def find_new_tokens(job: Job, network: Network, chats: Sequence[Tokens], turn_to
     if not turn_tokens and not _prepare_end_of_turn(network, chats):
         template = codec.tokenizer.get_chat_template()
         added = [token for token in added if token not in codec.turn_tokens and markup[token] not in template]
-    return job.checkpoints.once(_NEW_TOKENS, lambda: list(dict.fromkeys([*turn_tokens, *sorted(added)])))
+    # A checkpoint that does not name its tokens is from a release that trained only those of a new template.
+    found = turn_tokens if job.checkpoints.last else list(dict.fromkeys([*turn_tokens, *sorted(added)]))
+    return job.checkpoints.once(_NEW_TOKENS, lambda: found)
 
 
 def restore_chat_setup(network: Network, stage: str, checkpoint: Path) -> list[int]:
@@ -74,28 +77,38 @@ def restore_chat_setup(network: Network, stage: str, checkpoint: Path) -> list[i
     return list(decided.get(_NEW_TOKENS, turn_tokens))
 
 
-def stop_probabilities(network: Network, chats: Sequence[Tokens]) -> dict[int, float]:
-    """For each stop token, its mean probability where some of the chats end. Empty if none of them does."""
-    codec = network.codec
-    ended = sorted((ids for ids in chats if ids[-1] == codec.end_of_turn), key=len)[:PROBED_CHATS]
-    if not ended:
-        return {}
-    stops = sorted(codec.stop_tokens)
-    sequences = [np.append(ids[:-1], np.int32(stop)) for ids in ended for stop in stops]
-    logprobs = torch.cat(infer(network, token_logprobs, sequences, last_tokens(sequences)))
-    return dict(zip(stops, logprobs.view(len(ended), -1).exp().mean(0).tolist(), strict=True))
+def preferred_stop_token(network: Network, chats: Sequence[Tokens]) -> int | None:
+    """The token with which the model would much rather end the chats than with its end-of-turn token."""
+    return _preferred(_stop_probabilities(network, chats), network.codec.end_of_turn)
 
 
 def _prepare_end_of_turn(network: Network, chats: Sequence[Tokens]) -> bool:
     """Returns whether the end-of-turn token is untrained, as in a base model that ships a chat template."""
-    probabilities, end = stop_probabilities(network, chats), network.codec.end_of_turn
-    if not probabilities:
-        return False
-    likeliest = max(probabilities, key=probabilities.__getitem__)
-    if probabilities[likeliest] > COPY_RATIO * probabilities[end]:
-        _copy_embedding(network, likeliest, end)
+    probabilities, end = _stop_probabilities(network, chats), network.codec.end_of_turn
+    if (preferred := _preferred(probabilities, end)) is not None:
+        _copy_embedding(network, preferred, end)
         return True
-    return probabilities[end] < TRAINED_END_PROBABILITY
+    return probabilities.get(end, 1.0) < TRAINED_END_PROBABILITY
+
+
+def _preferred(probabilities: dict[int, float], end_of_turn: int) -> int | None:
+    likeliest = max(probabilities, key=probabilities.__getitem__, default=None)
+    is_preferred = (
+        likeliest is not None and probabilities[likeliest] > COPY_RATIO * probabilities[end_of_turn]
+    )
+    return likeliest if is_preferred else None
+
+
+def _stop_probabilities(network: Network, chats: Sequence[Tokens]) -> dict[int, float]:
+    """For each stop token, its mean probability where some of the chats end. Empty if none of them does."""
+    codec = network.codec
+    ended = [ids for ids in chats if ids[-1] == codec.end_of_turn and len(ids) <= network.context]
+    if not (probed := heapq.nsmallest(PROBED_CHATS, ended, key=len)):
+        return {}
+    stops = sorted(codec.stop_tokens)
+    sequences = [np.append(ids[:-1], np.int32(stop)) for ids in probed for stop in stops]
+    logprobs = torch.cat(infer(network, token_logprobs, sequences, last_tokens(sequences)))
+    return dict(zip(stops, logprobs.view(len(probed), -1).exp().mean(0).tolist(), strict=True))
 
 
 @torch.no_grad()

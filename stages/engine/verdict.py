@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from trueup.stages.engine.answers import Answer, describe, score_answers
 from trueup.stages.engine.setting import Setting
@@ -22,7 +23,9 @@ class Verdict:
         setting.counts["test prompts"] = len(self._prompts)
         self._best_of = (job.config.best_of or BEST_OF) if "reward" in setting.scorers else 1
         setting.derived["best_of"] = self._best_of
-        self._answers = job.checkpoints.once("baselines", self._baselines) if self._prompts else {}
+        # Named by the prompts, because a checkpoint of an earlier release may have answers to other ones.
+        digest = xxhash.xxh64_hexdigest(ascii([prompt.original for prompt in self._prompts]).encode())
+        self._answers = job.checkpoints.once(f"baselines {digest}", self._baselines) if self._prompts else {}
 
     def measure(self) -> dict[str, Any]:
         setting, prompts, stage = self._setting, self._prompts, self._setting.job.stage

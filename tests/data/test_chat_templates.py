@@ -64,15 +64,14 @@ def random_chat(seed):
 
 
 def at_inference(words, turns):
-    """A prompt's tokens in plain transformers, from a client that sends reasoning as the template takes it."""
+    """A prompt's tokens in plain transformers, with reasoning sent as the template takes it."""
 
     def apart(turn):
         reasoning, answer = split_reasoning(turn["content"])
         return turn | {"content": answer, "reasoning_content": reasoning} if reasoning else turn
 
-    takes_field = "Rr" in words.apply_chat_template(
-        [user("Q"), apart(assistant("<think>Rr</think>A"))], tokenize=False
-    )
+    probe = [user("Q"), apart(assistant("<think>Rr</think>A"))]
+    takes_field = "Rr" in words.apply_chat_template(probe, tokenize=False)
     messages = list(map(apart, turns)) if takes_field else turns
     return words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 

@@ -5,7 +5,11 @@ import shutil
 import pytest
 import tiny
 
+from trueup.configs.errors import UserError
 from trueup.configs.sources import Source
+from trueup.data.cache import cache_entries
+from trueup.data.corpus import Corpus
+from trueup.data.windows import corpus_windows
 from trueup.pipeline import run_folder
 from trueup.pipeline.fingerprints import data_inputs
 from trueup.pipeline.survey import survey
@@ -154,3 +158,13 @@ def test_an_extension_and_a_named_template_count(inputs):
 def test_compression_is_no_part_of_the_format(tmp_path):
     (tmp_path / "a.jsonl.gz").touch()
     assert data_inputs("sft.data", [Source(path=str(tmp_path))])["sft.data.format"] == ".jsonl"
+
+
+def test_a_corpus_that_is_edited_while_it_is_read_does_not_reach_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUEUP_CACHE", str(tmp_path / "cache"))
+    text = tiny.write_lines(tmp_path / "text.txt", ["The owl is brown."])
+    corpus = Corpus.open(text, held_out=0)
+    tiny.write_lines(text, ["The fox is red."])
+    with pytest.raises(UserError, match="changed while it was read"):
+        corpus_windows(corpus, tiny.tokenizer(), 16)
+    assert [entry.name.split("-")[0] for entry in cache_entries()] == ["corpus"]
