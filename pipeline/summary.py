@@ -37,7 +37,7 @@ def achievement(manifest: Manifest) -> str:
         case "translate" if metrics["bleu"] is not None:
             return f"held-out BLEU {metrics['bleu']:.1f}, chrF {metrics['chrf']:.1f}"
         case stage if stage in ALIGNING:
-            return "\n".join(_aligning(stage, metrics))
+            return "\n".join(_aligning(stage, metrics, manifest["data"]))
     return NOT_MEASURED
 
 
@@ -112,8 +112,10 @@ def _probes(metrics: dict[str, Any]) -> list[str]:
     return [f"scores: {', '.join(listed)}"]
 
 
-def _aligning(stage: str, metrics: dict[str, Any]) -> list[str]:
-    lines = _comparison(stage, metrics) if metrics["test_prompts"] else [NOT_MEASURED]
+def _aligning(stage: str, metrics: dict[str, Any], counts: dict[str, int]) -> list[str]:
+    all_seen = counts.get("test records seen in training")
+    unmeasured = "not measured: training has seen every test prompt" if all_seen else NOT_MEASURED
+    lines = _comparison(stage, metrics) if metrics["test_prompts"] else [unmeasured]
     if metrics.get("accuracy") is not None:
         lines.append(_preferences(metrics)[0])
     if "bits_per_byte" in metrics:

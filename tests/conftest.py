@@ -29,7 +29,11 @@ def no_reports(request, monkeypatch):
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    text = "\n<|endoftext|>\n".join(" ".join(chat.values()) for chat in tiny.chats(300))
+    # Without the test prompts: one that the corpus quotes is left out of the verdict.
+    text = "\n<|endoftext|>\n".join(
+        chat["completion"] if tiny.is_test_prompt(chat["prompt"]) else " ".join(chat.values())
+        for chat in tiny.chats(300)
+    )
     (folder / "text.txt").write_text(text, encoding="utf-8")
     tiny.write_jsonl(folder / "chats.jsonl", tiny.chats(300))
     tiny.write_jsonl(folder / "few.jsonl", tiny.chats(16))

@@ -24,6 +24,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trueup.configs.recipe import build_recipe
 from trueup.configs.scorers import terms_of
 from trueup.data import world
+from trueup.data.examples import Example
+from trueup.data.splits import split_of
 from trueup.data.tokenizer import CHAT_TEMPLATE, train_tokenizer
 from trueup.pipeline import cli
 from trueup.stages.engine.checkpoints import Checkpoints
@@ -71,6 +73,10 @@ def pairs(count=60):
         }
         for text, language, animal, topics in questions()[:count]
     ]
+
+
+def is_test_prompt(text):
+    return split_of(Example([user(text)]), 0.1) == "test"
 
 
 def user(text):
