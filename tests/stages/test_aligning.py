@@ -121,7 +121,7 @@ def test_the_grpo_advantages_loss_and_gradient_match_trl(chain, tmp_path):
 
 def test_dpo_and_grpo_improve_beside_ppo_and_stay_in_the_run(chain, tmp_path, capsys):
     run = shutil.copytree(chain, tmp_path / "run")
-    assert tiny.trueup("dpo", "dpo.learning_rate=2e-3", "dpo.epochs=2", "--out", run) == 0
+    assert tiny.trueup("dpo", "dpo.learning_rate=1e-3", "dpo.epochs=2", "--out", run) == 0
     assert tiny.trueup("grpo", "grpo.learning_rate=2e-3", "grpo.steps=16", "--out", run) == 0
     results = {stage: tiny.manifest(run / stage)["metrics"] for stage in ("ppo", "dpo", "grpo")}
     assert len({metrics["sft_judge"] for metrics in results.values()}) == 1  # against the same answers
