@@ -10,12 +10,12 @@ from bench import GENERATE, PRECISIONS, Bench, Sides, describe
 from measure import Measurement, Settings, evaluate, run_stage, sweep, trueup
 
 from trueup.configs.recipe import sources_in
-from trueup.data.cases import Case, read_cases
-from trueup.data.labels import encode_cases, task_of
-from trueup.data.records import Account
+from trueup.data.formats.labelled import LabelledText, read_labelled_texts
+from trueup.data.formats.task_encoding import encode_task_inputs, task_of
+from trueup.data.io.records import ReadStats
 from trueup.data.tokenizer import load_tokenizer
-from trueup.pipeline.predict import SHOTS
-from trueup.stages.engine.overlap import translation_scores
+from trueup.pipeline.inference.predict import SHOTS
+from trueup.stages.engine.metrics.text import translation_scores
 from trueup.stages.translate import encode
 
 HELD_OUT = 500
@@ -24,7 +24,7 @@ PEER_EPOCHS = 3
 
 def finetune(bench: Bench, lm_weight: float) -> Sides:
     """One epoch of classification with adapters, in batches of 32."""
-    cases = read_cases(sources_in(bench.labelled, "finetune"), Account(), labelled=True)
+    cases = read_labelled_texts(sources_in(bench.labelled, "finetune"), ReadStats(), labelled=True)
     random.Random(0).shuffle(cases)  # a file may be sorted by class
     train, held_out = cases[: bench.records], cases[bench.records :][:HELD_OUT]
     data, test = (
@@ -33,7 +33,7 @@ def finetune(bench: Bench, lm_weight: float) -> Sides:
     own = {"data": data, "epochs": 1, "lora": True, "learning_rate": 6e-4, "lm_weight": lm_weight}
     settings = {"model": bench.given_model, "held_out": 0} | {f"finetune.{key}": own[key] for key in own}
     start, task = _untrained(bench, "finetune", settings), task_of(train, None)
-    encoded = zip(encode_cases(task, train, load_tokenizer(start)), train, strict=True)
+    encoded = zip(encode_task_inputs(task, train, load_tokenizer(start)), train, strict=True)
     rows = [{"input_ids": ids.tolist(), "labels": task.target(case)} for (ids,), case in encoded]
     job = {"model": start, "batch": 32, "rate": 6e-4, "lm_weight": lm_weight}
 
@@ -113,7 +113,7 @@ def prompted(bench: Bench) -> Sides:
 
 
 def _writing(
-    bench: Bench, name: str, job: Settings, choices: Settings, cases: list[Case], *options: object
+    bench: Bench, name: str, job: Settings, choices: Settings, cases: list[LabelledText], *options: object
 ) -> Sides:
     test = _write(bench, "test", cases, "source", "target")
     best = sweep(lambda trial: bench.peer(name, job | trial).seconds, choices)
@@ -133,11 +133,11 @@ def _writing(
     return {"trueup": ours, f"generate ({describe(best)})": peer}
 
 
-def _parallel(bench: Bench) -> list[Case]:
-    return read_cases(sources_in(bench.parallel, "translate"), Account(), labelled=False)
+def _parallel(bench: Bench) -> list[LabelledText]:
+    return read_labelled_texts(sources_in(bench.parallel, "translate"), ReadStats(), labelled=False)
 
 
-def _write(bench: Bench, name: str, cases: list[Case], text: str, label: str) -> Path:
+def _write(bench: Bench, name: str, cases: list[LabelledText], text: str, label: str) -> Path:
     return bench.write(name, ({text: case.texts[0], label: case.label} for case in cases))
 
 

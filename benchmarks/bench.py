@@ -14,11 +14,11 @@ from measure import Measurement, Settings, run_script, run_stage
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trueup.configs.errors import UserError
-from trueup.data.chat import ChatCodec
-from trueup.data.examples import Example, with_answer
-from trueup.data.layouts import read_examples
+from trueup.data.chat.codec import ChatCodec
+from trueup.data.formats.load import read_examples
 from trueup.data.tokenizer import load_tokenizer
-from trueup.stages.engine.sources import model_folder
+from trueup.data.types import Example, with_answer
+from trueup.stages.engine.runtime.hub import model_folder
 
 Sides = dict[str, Callable[[], Measurement]]  # trueup's comes first
 PRECISIONS = ["bf16 weights", "bf16 autocast", "fp32"]

@@ -10,11 +10,11 @@ from unittest import mock
 
 import torch
 
-from trueup.pipeline import cli
+from trueup.pipeline.cli import main
 from trueup.stages import ppo
-from trueup.stages.engine.models import new_reward_model
-from trueup.stages.engine.rollouts import Episode, Rollouts
-from trueup.stages.engine.scorers import head_scores
+from trueup.stages.engine.alignment.rollouts import Episode, Rollouts
+from trueup.stages.engine.modeling.loading import new_reward_model
+from trueup.stages.engine.scorers.models import head_scores
 
 
 class FullCritic(torch.nn.Module):
@@ -43,4 +43,4 @@ if __name__ == "__main__":
         mock.patch.object(ppo.Tally, "values", lambda *_: 0),
         mock.patch.object(Rollouts, "collect", lambda *call: critic.numbered(collect(*call))),
     ):
-        cli.main()
+        main.main()

@@ -13,9 +13,9 @@ from urllib.request import urlopen
 
 from measure import trueup
 
-from trueup.data.documents import read_documents
-from trueup.pipeline.policies import find_policy, open_policy
-from trueup.stages.engine.sampler import Request, Sampler
+from trueup.data.corpus.documents import read_documents
+from trueup.pipeline.run.models import find_policy, open_policy
+from trueup.stages.engine.generation.sampler import Request, Sampler
 
 PROMPTS = [
     *("What colour is the owl?", "Where does the fox live, and what does it eat?", "Count from 1 to 12."),

@@ -9,12 +9,12 @@ from pathlib import Path
 from measure import HERE, trueup
 from rating import CPU, sample, scores
 
-from trueup.data.layouts import read_examples
-from trueup.data.prompts import draw_prompts
+from trueup.data.formats.load import read_examples
+from trueup.data.prompts import sample_prompts
 from trueup.data.splits import split_of
-from trueup.stages.engine.answers import describe
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.reference import Reference
+from trueup.stages.engine.alignment.answers import describe
+from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.modeling.loading import load_policy
 
 REWARDS = {
     "length": f"{HERE / 'gamed.py'}:length",
@@ -32,7 +32,7 @@ def main() -> None:
     demo, start = options.demo.resolve(), load_policy(options.demo / "sft", CPU, "fp32")
     examples = read_examples(demo / "demo" / "prompts.jsonl", "prompts")[0]
     unseen = [example for example in examples if split_of(example, 0.1) == options.split]
-    prompts, reference = list(draw_prompts(unseen, start.codec, 256, 0, Counter())), Reference(start)
+    prompts, reference = list(sample_prompts(unseen, start.codec, 256, 0, Counter())), Reference(start)
 
     def report(reward: str, guard: str, folder: Path) -> None:
         answers, kl = sample(folder, reference, prompts, 32)

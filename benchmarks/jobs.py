@@ -14,17 +14,16 @@ import torch
 from bench import CPU, GENERATE, NEW_TOKENS, PRECISIONS, Bench, Sides, describe, flops_of
 from measure import Measurement, Settings, run_script, run_stage, sweep, trueup
 
-from trueup.data.chat import Tokens
-from trueup.data.corpus import Corpus
-from trueup.data.examples import Example, with_answer
+from trueup.data.corpus.corpus import Corpus
+from trueup.data.corpus.token_windows import corpus_windows
 from trueup.data.tokenizer import load_tokenizer
-from trueup.data.windows import corpus_windows
-from trueup.pipeline.run_folder import read_manifest
-from trueup.stages.engine.forward import infer, token_logprobs
-from trueup.stages.engine.language import Text
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.packing import pack
-from trueup.stages.engine.scorers import load_scorer
+from trueup.data.types import Example, Tokens, with_answer
+from trueup.pipeline.run.run_folder import read_manifest
+from trueup.stages.engine.modeling.forward import infer, token_logprobs
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.modeling.packing import pack
+from trueup.stages.engine.scorers.models import load_scorer
+from trueup.stages.engine.training.causal_lm import Text
 from trueup.stages.sft import encode_chats, texts_of
 
 

@@ -13,12 +13,12 @@ from bench import CPU, Bench, Sides, describe
 from measure import HERE, Measurement, Settings, run_process, run_stage, sweep, trueup
 from rating import sample, scores
 
-from trueup.data.documents import read_documents
-from trueup.data.layouts import read_examples
-from trueup.data.prompts import Prompt, draw_prompts
+from trueup.data.corpus.documents import read_documents
+from trueup.data.formats.load import read_examples
+from trueup.data.prompts import Prompt, sample_prompts
 from trueup.data.splits import split_of
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.reference import Reference
+from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.modeling.loading import load_policy
 
 KL_WEIGHT = 0.05  # trueup's default, in standard deviations of the reward
 # What counts as the same. Both sides end near one optimum, where two runs differ by about this much.
@@ -40,7 +40,7 @@ class Task:
 
     def prompts(self, split: str) -> list[Prompt]:
         own = [example for example in self.examples if split_of(example, 0.1) == split]
-        return list(draw_prompts(own, self.codec, 10**6, 0, Counter()))
+        return list(sample_prompts(own, self.codec, 10**6, 0, Counter()))
 
     def answer(self, folder: Path, split: str) -> dict[str, list[float]]:
         prompts = list(itertools.islice(itertools.cycle(self.prompts(split)), 32_000 // self.new_tokens))

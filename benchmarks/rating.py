@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 from trueup.configs.scorers import terms_of
-from trueup.data.examples import with_answer
 from trueup.data.prompts import Prompt
-from trueup.stages.engine.answers import Answer, as_answers
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.reference import Reference
-from trueup.stages.engine.sampler import Request, Sampler
-from trueup.stages.engine.scoring import Group, open_scorer
+from trueup.data.types import with_answer
+from trueup.stages.engine.alignment.answers import Answer, as_answers
+from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.generation.sampler import Request, Sampler
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.scorers.base import Group, open_scorer
 
 CPU = torch.device("cpu")
 

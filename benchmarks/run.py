@@ -17,7 +17,7 @@ from bench import CPU, Bench, Sides
 from costs import matmul_rate
 from measure import Measurement
 
-from trueup.stages.engine.hardware import pick_dtype
+from trueup.stages.engine.runtime.device import pick_dtype
 
 JOBS: dict[str, Callable[[Bench], Sides]] = {
     "sft": jobs.sft,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from trueup.stages.engine.hardware import pick_device
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.sampler import Request, Sampler
-from trueup.stages.engine.sources import model_folder
+from trueup.stages.engine.generation.sampler import Request, Sampler
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.runtime.device import pick_device
+from trueup.stages.engine.runtime.hub import model_folder
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[2])

@@ -9,7 +9,7 @@ from pathlib import Path
 from bench import Bench, Sides
 from measure import Measurement, run_stage
 
-from trueup.data.documents import read_documents
+from trueup.data.corpus.documents import read_documents
 
 
 def write_corpus(bench: Bench, size: int) -> Path:

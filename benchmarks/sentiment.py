@@ -12,11 +12,11 @@ from measure import trueup
 from rating import CPU, sample, scores
 
 from trueup.data.prompts import Prompt
-from trueup.stages.engine.answers import Answer, describe
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.reference import Reference
-from trueup.stages.engine.sources import model_folder
-from trueup.stages.engine.statistics import margin
+from trueup.stages.engine.alignment.answers import Answer, describe
+from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.runtime.hub import model_folder
+from trueup.stages.engine.statistics import ci_half_width
 
 MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OPENING, NEW_TOKENS = 6, 16
@@ -80,7 +80,7 @@ def main() -> None:
         positive = np.reshape(scores(CLASSIFIER, asked, answers), (-1, len(prompts))) > 0
         shape, reward = describe(answers), statistics.fmean(scores(run / "reward", asked, answers))
         print(
-            f"| {method} | {seconds:.0f} | {positive.mean():.1%} ± {margin(positive.T.tolist()):.1%} "
+            f"| {method} | {seconds:.0f} | {positive.mean():.1%} ± {ci_half_width(positive.T.tolist()):.1%} "
             f"| {reward:.2f} | {kl:.1f} | {shape['diversity']:.0%} | {shape['repetition']:.1%} "
             f"| {prompts[0].turns[0]['content'] + answers[0]['text']!r} |",
             flush=True,

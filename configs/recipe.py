@@ -15,10 +15,10 @@ import yaml
 from pydantic import ValidationError
 
 from trueup.configs.errors import UserError
+from trueup.configs.files import open_text
 from trueup.configs.schema import ALIGNING, STAGES, Recipe, describe_keys
 from trueup.configs.scorers import CHAT, split_chat, split_function
 from trueup.configs.sources import Source, hub_dataset
-from trueup.configs.text import open_text
 
 BUILT_IN = Path(__file__).parent / "recipes"
 SAVED_NAME = "recipe.yaml"

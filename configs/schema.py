@@ -13,8 +13,8 @@ from trueup.configs.sources import Data, Reading, Section, Source
 
 ALIGNING = ("ppo", "dpo", "grpo")
 CHAIN = ("pretrain", "sft", "label", "reward", *ALIGNING)
-ASIDE = ("finetune", "translate")  # they make no chat model, and no stage is built on them
-STAGES = (*CHAIN, *ASIDE)
+STANDALONE = ("finetune", "translate")  # they make no chat model, and no stage is built on them
+STAGES = (*CHAIN, *STANDALONE)
 
 # Layers and width. All four have a context of 1,024 tokens and a vocabulary of 50,257.
 GPT2_SIZES = {
@@ -39,11 +39,11 @@ Architecture = Literal[
 TaskKind = Literal["classification", "entailment", "similarity", "multiple-choice"]
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: int = Field(default=16, gt=0, description="Rank of the adapters, which go on every linear layer")
 
 
-class Learning(Reading):
+class OptimizationConfig(Reading):
     data: Data | None = Field(default=None, description="A file, folder, glob, hub name:split, or a list")
     steps: int | None = Field(
         default=None, gt=0, description="Updates; when set, it decides instead of epochs"
@@ -58,13 +58,13 @@ class Learning(Reading):
     learning_rate: float | None = Field(default=None, gt=0, description="Peak rate; lower for a larger model")
 
 
-class Training(Learning):
+class SupervisedConfig(OptimizationConfig):
     lora: bool | None = Field(
         default=None, description="Train adapters only; true for a given model of 50M or more"
     )
 
 
-class Pretrain(Training):
+class PretrainConfig(SupervisedConfig):
     exclude: Data | None = Field(default=None, description="Evaluation files whose text to keep out; none")
     deduplicate: bool | None = Field(default=None, description="Leave out repeated documents; true")
     architecture: Architecture | None = Field(
@@ -86,11 +86,11 @@ class Pretrain(Training):
         return Reading().sources(self.exclude)
 
 
-class Sft(Training):
+class SftConfig(SupervisedConfig):
     pass
 
 
-class Label(Reading):
+class LabelConfig(Reading):
     scorer: Scoring | None = Field(
         default=None, description="Who ranks: a folder, a hub name, file.py:function or chat:MODEL"
     )
@@ -105,7 +105,7 @@ class Label(Reading):
     )
 
 
-class Reward(Training):
+class RewardConfig(SupervisedConfig):
     data: Data | None = Field(default=None, description="Preference pairs; the run's labels")
     epochs: float | None = Field(default=None, gt=0, description="Passes over the data; one")
     batch_size: int = Field(default=16, gt=0, description="Pairs per update; a prompt's pairs stay together")
@@ -114,7 +114,7 @@ class Reward(Training):
     )
 
 
-class Aligning(Reading):
+class AlignmentConfig(Reading):
     """What the stages that end with a verdict have in common."""
 
     data: Data | None = Field(
@@ -147,7 +147,7 @@ class Aligning(Reading):
     )
 
 
-class Online(Aligning):
+class OnPolicyConfig(AlignmentConfig):
     episodes: int = Field(default=1024, gt=0, description="Answers to sample and learn from, in all")
     steps: int | None = Field(
         default=None, gt=0, description="Batches of episodes; when set, it decides instead"
@@ -179,25 +179,25 @@ class Online(Aligning):
         return self.steps or -(-self.episodes // self.batch_size)
 
 
-class Ppo(Online):
+class PpoConfig(OnPolicyConfig):
     gae_lambda: float = Field(
         default=0.95, ge=0, le=1, description="Lambda of generalised advantage estimation"
     )
 
 
-class Grpo(Online):
+class GrpoConfig(OnPolicyConfig):
     data: Data | None = Field(default=None, description="The prompts; those that PPO would take")
     samples_per_prompt: int = Field(default=4, gt=1, description="Episodes that share one prompt")
 
 
-class Dpo(Aligning, Training):
+class DpoConfig(AlignmentConfig, SupervisedConfig):
     data: Data | None = Field(default=None, description="Preference pairs; those of the reward stage")
     epochs: float | None = Field(default=None, gt=0, description="Passes over the data; one")
     batch_size: int = Field(default=16, gt=0, description="Pairs per update; a prompt's pairs stay together")
     beta: float = Field(default=0.1, gt=0, description="Cost of a nat of KL, in log-odds of being preferred")
 
 
-class Finetune(Training):
+class FinetuneConfig(SupervisedConfig):
     data: Data | None = Field(default=None, description="Texts, pairs of texts or choices, with their labels")
     task: TaskKind | None = Field(
         default=None, description="classification, entailment, similarity or multiple-choice; from the data"
@@ -219,7 +219,7 @@ class Finetune(Training):
         return self
 
 
-class Translate(Learning):
+class TranslateConfig(OptimizationConfig):
     data: Data | None = Field(
         default=None, description="Two files of aligned lines, source first, or a table"
     )
@@ -267,16 +267,16 @@ class Recipe(Section):
     align: list[Literal["ppo", "dpo", "grpo"]] | None = Field(
         default=None, description="Any of ppo, dpo and grpo; ppo, and one whose data or reward is set"
     )
-    lora: Lora = Field(default_factory=Lora)
-    pretrain: Pretrain = Field(default_factory=Pretrain)
-    sft: Sft = Field(default_factory=Sft)
-    label: Label = Field(default_factory=Label)
-    reward: Reward = Field(default_factory=Reward)
-    ppo: Ppo = Field(default_factory=Ppo)
-    dpo: Dpo = Field(default_factory=Dpo)
-    grpo: Grpo = Field(default_factory=Grpo)
-    finetune: Finetune = Field(default_factory=Finetune)
-    translate: Translate = Field(default_factory=Translate)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    pretrain: PretrainConfig = Field(default_factory=PretrainConfig)
+    sft: SftConfig = Field(default_factory=SftConfig)
+    label: LabelConfig = Field(default_factory=LabelConfig)
+    reward: RewardConfig = Field(default_factory=RewardConfig)
+    ppo: PpoConfig = Field(default_factory=PpoConfig)
+    dpo: DpoConfig = Field(default_factory=DpoConfig)
+    grpo: GrpoConfig = Field(default_factory=GrpoConfig)
+    finetune: FinetuneConfig = Field(default_factory=FinetuneConfig)
+    translate: TranslateConfig = Field(default_factory=TranslateConfig)
     feedback: Feedback = Field(default_factory=Feedback, exclude=True)
 
     @property

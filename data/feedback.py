@@ -15,9 +15,8 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Feedback
-from trueup.data.cache import cached
-from trueup.data.examples import with_answer
-from trueup.data.turns import Conversation
+from trueup.data.io.cache import cached
+from trueup.data.types import Conversation, with_answer
 
 LOG = Path("feedback", "judgements.jsonl")
 Purpose = Literal["training", "verdict"]

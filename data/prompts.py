@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from trueup.configs.errors import UserError
-from trueup.data.chat import ChatCodec, Tokens
-from trueup.data.chat_template import Unrenderable
-from trueup.data.examples import Example, Record, nothing_usable
-from trueup.data.sources import Sources
+from trueup.data.chat.codec import ChatCodec
+from trueup.data.chat.template import Unrenderable
+from trueup.data.io.sources import Sources
 from trueup.data.splits import copies, prompt_key, unit_hash
-from trueup.data.turns import Conversation
+from trueup.data.types import Conversation, Example, Record, Tokens, nothing_usable
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -27,7 +26,9 @@ class Prompt:
     record: Record | None = None
 
 
-def answer_room(examples: list[Example], codec: ChatCodec, max_length: int, wanted: int | None) -> int:
+def default_max_new_tokens(
+    examples: list[Example], codec: ChatCodec, max_length: int, wanted: int | None
+) -> int:
     """Tokens allowed per sampled answer: by default, half as much again as the data's long answers take."""
     if wanted is not None and wanted >= max_length:
         raise UserError(
@@ -43,7 +44,7 @@ def answer_room(examples: list[Example], codec: ChatCodec, max_length: int, want
     return min(room, 512, max_length // 2)
 
 
-def draw_prompts(
+def sample_prompts(
     examples: list[Example],
     codec: ChatCodec,
     room: int,

@@ -8,15 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
-from trueup.data.examples import Example, question_of
-from trueup.data.turns import Conversation
+from trueup.data.types import Conversation, Example, question_of
 
 Split = Literal["train", "selection", "test"]
 
 # Opening turns that this many different questions follow are few-shot examples, and not a chat's own start.
 FEW_SHOT_QUESTIONS = 8
 # Pairs that share texts are held out together, up to this many. A larger group is divided by its texts.
-MOST_PAIRS_HELD_TOGETHER = 20
+MAX_PAIRS_HELD_TOGETHER = 20
 
 
 class Weighted(Protocol):
@@ -36,7 +35,7 @@ def split_of(example: Example, held_out: float) -> Split:
     return "test" if draw < held_out / 2 else "selection" if draw < held_out else "train"
 
 
-def draw_of(example: Example) -> float:
+def split_hash(example: Example) -> float:
     """`split_of`'s number. Where there is no prompt, the texts compared stand for it."""
     return unit_hash(example.question or "\n".join(sorted(example.answers)))
 
@@ -67,8 +66,8 @@ def with_few_shot_turns(examples: list[Example]) -> list[Example]:
     return marked
 
 
-def divide[Record: Weighted](
-    records: list[Record], held_out: float, draw: Callable[[Any], float] = draw_of
+def split_train_held_out[Record: Weighted](
+    records: list[Record], held_out: float, draw: Callable[[Any], float] = split_hash
 ) -> tuple[list[Record], list[Record]]:
     """An epoch's records, and the held-out ones in an order of which any start is a fair sample."""
     drawn = [(draw(record), record) for record in records]
@@ -76,13 +75,13 @@ def divide[Record: Weighted](
     return train, [record for own, record in sorted(drawn, key=lambda pair: pair[0]) if own < held_out]
 
 
-def divide_pairs(
+def split_pairs(
     pairs: list[Example], held_out: float, counts: Counter[str]
 ) -> tuple[list[Example], list[Example]]:
-    """As `divide`, except that no text of a pair without a prompt is on both sides."""
-    draws = {id(pair): draw_of(pair) for pair in pairs}
+    """As `split_train_held_out`, except that no text of a pair without a prompt is on both sides."""
+    draws = {id(pair): split_hash(pair) for pair in pairs}
     for group in _sharing_texts([pair for pair in pairs if not question_of(pair.prompt)]):
-        if len(group) <= MOST_PAIRS_HELD_TOGETHER:
+        if len(group) <= MAX_PAIRS_HELD_TOGETHER:
             texts = sorted({text for pair in group for text in pair.answers})
             draws |= dict.fromkeys(map(id, group), unit_hash("\n".join(texts)))
             continue
@@ -92,7 +91,9 @@ def divide_pairs(
                 counts["dropped: one text is held out and the other is not"] += 1
             else:
                 draws[id(pair)] = draw * held_out if held_texts else held_out + draw * (1 - held_out)
-    return divide([pair for pair in pairs if id(pair) in draws], held_out, lambda pair: draws[id(pair)])
+    return split_train_held_out(
+        [pair for pair in pairs if id(pair) in draws], held_out, lambda pair: draws[id(pair)]
+    )
 
 
 def _sharing_texts(pairs: list[Example]) -> list[list[Example]]:

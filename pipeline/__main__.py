@@ -1,3 +1,3 @@
-from trueup.pipeline.cli import main
+from trueup.pipeline.cli.main import main
 
 main()

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.data.turns import Conversation
-from trueup.pipeline.request import resolve, without_overrides
-from trueup.pipeline.run_folder import Manifest, finished_stages
-from trueup.pipeline.runner import run_chain
-from trueup.pipeline.score import groups_in, score_groups
-from trueup.stages.engine.scoring import Group
+from trueup.data.types import Conversation
+from trueup.pipeline.execution.runner import run_chain
+from trueup.pipeline.inference.score import groups_in, score_groups
+from trueup.pipeline.run.resolve import resolve, without_overrides
+from trueup.pipeline.run.run_folder import Manifest, finished_stages
+from trueup.stages.engine.scorers.base import Group
 
 Name = str | os.PathLike[str]
 

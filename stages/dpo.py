@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.data.chat import Encoded
-from trueup.data.layouts import read_examples
-from trueup.stages.engine import tuning
-from trueup.stages.engine.aligning import align
-from trueup.stages.engine.chat_setup import think_if_taught
-from trueup.stages.engine.evidence import measure_preferences
-from trueup.stages.engine.forward import infer, token_logprobs
-from trueup.stages.engine.guard import Guard
-from trueup.stages.engine.hardware import spread
+from trueup.data.chat.codec import Encoded
+from trueup.data.formats.load import read_examples
+from trueup.stages.engine.alignment.context import AlignmentContext
+from trueup.stages.engine.alignment.guard import Guard
+from trueup.stages.engine.alignment.trainer import align
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.loop import Batch
-from trueup.stages.engine.network import Network
-from trueup.stages.engine.packing import Indices
-from trueup.stages.engine.rankings import Ranking, divided_rankings, preference_loss
-from trueup.stages.engine.setting import Setting
+from trueup.stages.engine.metrics.preference import measure_preferences
+from trueup.stages.engine.modeling.forward import infer, token_logprobs
+from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.modeling.packing import Indices
+from trueup.stages.engine.runtime.distributed import map_across_ranks
+from trueup.stages.engine.training import supervised
+from trueup.stages.engine.training.chat_setup import think_if_taught
+from trueup.stages.engine.training.loop import Batch
+from trueup.stages.engine.training.preference_pairs import Ranking, preference_loss, split_rankings
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Anchored(Ranking):
 
 
 def run(job: Job) -> Result:
-    setting, beta = Setting(job, rate_share=0.25), job.config.beta
+    setting, beta = AlignmentContext(job, lr_scale=0.25), job.config.beta
     examples, dropped = read_examples(job.data, "preference")
     setting.counts.update(dropped - setting.counts)  # the prompts may be from the same file
     think_if_taught(job, setting.policy, examples)
-    train, held_out = divided_rankings(job, examples, setting.policy.codec, setting.length, setting.counts)
-    shuffled, length = tuning.schedule(job, train, 1, lambda ranking: ranking.terms)
+    train, held_out = split_rankings(job, examples, setting.policy.codec, setting.length, setting.counts)
+    shuffled, length = supervised.schedule(job, train, 1, lambda ranking: ranking.terms)
     setting.derived |= length
     guard = Guard(setting, length["steps"], length["steps"] * job.config.batch_size)
 
@@ -46,7 +46,7 @@ def run(job: Job) -> Result:
         def own(share: list[Ranking]) -> list[float]:
             return [float(values.sum()) for values in logprobs(*answers_of(share))]
 
-        return spread(job.accelerator, own, rankings)
+        return map_across_ranks(job.accelerator, own, rankings)
 
     def batches(start: int) -> Iterator[Batch[Anchored]]:
         for batch in shuffled(start):

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from trueup.stages.engine.alignment.context import AlignmentContext
+from trueup.stages.engine.alignment.on_policy import clipped_loss, learn_online
+from trueup.stages.engine.alignment.rollouts import Episode, Rollouts
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.online import clipped_loss, learn_online
-from trueup.stages.engine.rollouts import Episode, Rollouts
-from trueup.stages.engine.setting import Setting
 
 
 def run(job: Job) -> Result:
-    setting = Setting(job, rate_share=0.25)
+    setting = AlignmentContext(job, lr_scale=0.25)
 
     def estimate(episodes: list[Episode], scores: Tensor, *_: Any) -> tuple[list[Tensor], dict[str, Any]]:
         leads = group_advantages(scores.view(-1, job.config.samples_per_prompt)).flatten()

@@ -6,18 +6,18 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from trueup.data.examples import nothing_usable, with_answer
-from trueup.data.layouts import read_examples
-from trueup.data.prompts import Prompt, answer_room, draw_prompts, no_prompts
+from trueup.data.formats.load import read_examples
+from trueup.data.prompts import Prompt, default_max_new_tokens, no_prompts, sample_prompts
 from trueup.data.splits import split_of
-from trueup.stages.engine import tuning
-from trueup.stages.engine.answers import score_texts
-from trueup.stages.engine.hardware import spread
+from trueup.data.types import nothing_usable, with_answer
+from trueup.stages.engine.alignment.answers import score_texts
+from trueup.stages.engine.generation.sampler import Request, Sampler, rows_that_fit
 from trueup.stages.engine.job import PAIRS_FILE, Job, Result
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.sampler import Request, Sampler, rows_that_fit
-from trueup.stages.engine.scoring import Scorer, open_scorer
-from trueup.stages.engine.terminal import progress
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.runtime.console import progress
+from trueup.stages.engine.runtime.distributed import map_across_ranks
+from trueup.stages.engine.scorers.base import Scorer, open_scorer
+from trueup.stages.engine.training import supervised
 
 
 def run(job: Job) -> Result:
@@ -26,11 +26,11 @@ def run(job: Job) -> Result:
     examples, counts = read_examples(job.data, "prompts")
     scorer = open_scorer(job.scorer, device, recipe.precision)
     network = load_policy(job.start, device, recipe.precision)
-    codec, length = network.codec, tuning.max_length(job.recipe, job.stage, network.context)
-    new_tokens = answer_room(examples, codec, length, config.max_new_tokens)
+    codec, length = network.codec, supervised.max_length(job.recipe, job.stage, network.max_positions)
+    new_tokens = default_max_new_tokens(examples, codec, length, config.max_new_tokens)
     # Selection prompts give the reward model its held-out pairs. Test prompts stay unseen.
     allowed = [example for example in examples if split_of(example, recipe.held_out) != "test"]
-    drawn = draw_prompts(
+    drawn = sample_prompts(
         allowed, codec, length - new_tokens, recipe.seed, counts, by_record=scorer.takes_record
     )
     prompts = list(itertools.islice(drawn, config.prompts))
@@ -56,7 +56,7 @@ def run(job: Job) -> Result:
     ):
         for start in range(checkpoints.step, len(prompts), chunk):
             numbered = list(enumerate(prompts[start : start + chunk], start))
-            scored = spread(
+            scored = map_across_ranks(
                 job.accelerator, partial(scored_answers, job, sampler, scorer, new_tokens), numbered
             )
             for (number, prompt), answers in zip(numbered, scored, strict=True):

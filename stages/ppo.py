@@ -7,21 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from trueup.configs.schema import Ppo
-from trueup.stages.engine import ppo_math
+from trueup.configs.schema import PpoConfig
+from trueup.stages.engine.alignment import losses as ppo_math
+from trueup.stages.engine.alignment.context import AlignmentContext
+from trueup.stages.engine.alignment.critic import BagOfTokensBaseline
+from trueup.stages.engine.alignment.on_policy import clipped_loss, learn_online
+from trueup.stages.engine.alignment.rollouts import Episode, Rollouts
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.network import Network
-from trueup.stages.engine.online import clipped_loss, learn_online
-from trueup.stages.engine.optimizers import CLIP, adamw, load_moments, moments, rate_factor
-from trueup.stages.engine.rollouts import Episode, Rollouts
-from trueup.stages.engine.setting import Setting
-from trueup.stages.engine.tally import Tally
+from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.training.optim import (
+    MAX_GRAD_NORM,
+    adamw,
+    load_optimizer_state,
+    moments,
+    trapezoidal_schedule,
+)
 
 CRITIC_RATE = 3e-3
 
 
 def run(job: Job) -> Result:
-    setting = Setting(job, rate_share=0.25)
+    setting = AlignmentContext(job, lr_scale=0.25)
     rollouts = Rollouts(setting, for_critic=True)
     critic = Critic(job.config, setting.policy, rollouts.feature_width)
     return learn_online(
@@ -40,11 +46,11 @@ def new_head(width: int) -> nn.Module:
 class Critic:
     """It is so small that every process trains a copy of its own on all the episodes."""
 
-    def __init__(self, config: Ppo, policy: Network, width: int) -> None:
+    def __init__(self, config: PpoConfig, policy: Network, width: int) -> None:
         self._config, self._device, self._head = config, policy.device, new_head(width).to(policy.device)
         self._weights = list(self._head.parameters())
         self._optimizer = adamw(self._weights, CRITIC_RATE)
-        self._tally = Tally(policy.model.get_input_embeddings().weight)
+        self._tally = BagOfTokensBaseline(policy.model.get_input_embeddings().weight)
 
     def estimate(
         self, episodes: list[Episode], scores: Tensor, kl_weight: float, number: int
@@ -73,13 +79,13 @@ class Critic:
     def _learn(self, features: Tensor, old_values: Tensor, returns: Tensor, number: int) -> float:
         config, losses = self._config, []
         for step in range(number * config.epochs, (number + 1) * config.epochs):
-            rate = CRITIC_RATE * rate_factor(step, config.rounds * config.epochs, 0.05)
+            rate = CRITIC_RATE * trapezoidal_schedule(step, config.rounds * config.epochs, 0.05)
             self._optimizer.param_groups[0]["lr"] = rate
             losses.append(
                 ppo_math.value_loss(self._head(features).cpu(), old_values, returns, config.clip).mean()
             )
             losses[-1].backward()
-            nn.utils.clip_grad_norm_(self._weights, CLIP)
+            nn.utils.clip_grad_norm_(self._weights, MAX_GRAD_NORM)
             self._optimizer.step()
             self._optimizer.zero_grad()
         return losses[0].item()
@@ -89,5 +95,5 @@ class Critic:
 
     def restore(self, state: Any) -> None:
         self._head.load_state_dict(state[0])
-        load_moments(self._optimizer, self._weights, state[1])
+        load_optimizer_state(self._optimizer, self._weights, state[1])
         self._tally.memory = state[2]

@@ -6,21 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from trueup.data.examples import Example, with_answer
-from trueup.data.layouts import read_examples
-from trueup.data.prompts import answer_room, draw_prompts
-from trueup.data.splits import divide
-from trueup.data.turns import Conversation
-from trueup.stages.engine import tuning
-from trueup.stages.engine.answers import sample_answers
-from trueup.stages.engine.evidence import measure_preferences
-from trueup.stages.engine.hardware import spread
+from trueup.data.formats.load import read_examples
+from trueup.data.prompts import default_max_new_tokens, sample_prompts
+from trueup.data.splits import split_train_held_out
+from trueup.data.types import Conversation, Example, with_answer
+from trueup.stages.engine.alignment.answers import sample_answers
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.models import load_policy, new_reward_model
-from trueup.stages.engine.network import Network, head_of
-from trueup.stages.engine.rankings import Ranking, divided_rankings, preference_loss
-from trueup.stages.engine.scorers import RewardModel, head_scores, last_tokens
+from trueup.stages.engine.metrics.preference import measure_preferences
+from trueup.stages.engine.modeling.forward import last_tokens
+from trueup.stages.engine.modeling.loading import load_policy, new_reward_model
+from trueup.stages.engine.modeling.network import Network, head_of
+from trueup.stages.engine.runtime.distributed import map_across_ranks
+from trueup.stages.engine.scorers.models import RewardModel, head_scores
 from trueup.stages.engine.statistics import mean
+from trueup.stages.engine.training import supervised
+from trueup.stages.engine.training.preference_pairs import Ranking, preference_loss, split_rankings
 
 PROBED_PROMPTS = 16
 
@@ -30,12 +30,12 @@ def run(job: Job) -> Result:
     examples, counts = read_examples(job.data, "preference")
     sft_answers = job.checkpoints.once("SFT answers", lambda: sample_sft_answers(job, examples))
     network = new_reward_model(job.start, job.accelerator.device, job.recipe.precision)
-    length = tuning.max_length(job.recipe, job.stage, network.context)
-    train, held_out = divided_rankings(job, examples, network.codec, length, counts)
+    length = supervised.max_length(job.recipe, job.stage, network.max_positions)
+    train, held_out = split_rankings(job, examples, network.codec, length, counts)
 
-    derived = tuning.make_trainable(job, network, rate_share=0.5)
+    derived = supervised.make_trainable(job, network, lr_scale=0.5)
     head_of(network.model).requires_grad_(True)
-    timing, schedule = tuning.supervise(
+    timing, schedule = supervised.supervise(
         job,
         network,
         train,
@@ -48,13 +48,15 @@ def run(job: Job) -> Result:
     # The loss sees only differences, so the zero point is set afterwards.
     scorer = RewardModel(network)
     network.model.config.reward_offset = 0.0
-    network.model.config.reward_offset = mean(spread(job.accelerator, scorer, sft_answers)) or 0.0
-    scores = spread(job.accelerator, scorer.score_ids, [ids for r in held_out for ids in r.sequences])
+    network.model.config.reward_offset = mean(map_across_ranks(job.accelerator, scorer, sft_answers)) or 0.0
+    scores = map_across_ranks(
+        job.accelerator, scorer.score_ids, [ids for r in held_out for ids in r.sequences]
+    )
     metrics = measure_preferences(scores, held_out)
     metrics |= probe(job, scorer, [ranking.examples[0] for ranking in held_out[:PROBED_PROMPTS]])
     metrics |= {"reward_offset": scorer.offset, **timing}
     return Result(
-        metrics, derived | schedule | {"max_length": length}, counts, tuning.save_merged(job, network)
+        metrics, derived | schedule | {"max_length": length}, counts, supervised.save_merged(job, network)
     )
 
 
@@ -66,13 +68,15 @@ def ranking_loss(network: Network, rankings: list[Ranking]) -> dict[str, Tensor]
 def sample_sft_answers(job: Job, examples: list[Example]) -> list[Conversation]:
     """The SFT model's answers to some training prompts. They are to average zero."""
     assert job.start
-    examples = divide(examples, job.recipe.held_out)[0]
+    examples = split_train_held_out(examples, job.recipe.held_out)[0]
     if not job.recipe.reward.calibration_prompts:
         return []
     policy = load_policy(job.start, job.accelerator.device, job.recipe.precision)
-    length = min(policy.context, max(tuning.max_length(job.recipe, job.stage, policy.context), 512))
-    new_tokens = answer_room(examples, policy.codec, length, None)
-    drawn = draw_prompts(examples, policy.codec, length - new_tokens, job.recipe.seed, Counter())
+    length = min(
+        policy.max_positions, max(supervised.max_length(job.recipe, job.stage, policy.max_positions), 512)
+    )
+    new_tokens = default_max_new_tokens(examples, policy.codec, length, None)
+    drawn = sample_prompts(examples, policy.codec, length - new_tokens, job.recipe.seed, Counter())
     prompts = list(itertools.islice(drawn, job.recipe.reward.calibration_prompts))
     replies = sample_answers(job, policy, prompts, new_tokens, 1.0, "sampling SFT answers")
     return [
@@ -96,5 +100,5 @@ def probe(job: Job, scorer: RewardModel, examples: list[Example]) -> dict[str, A
         for index, example in enumerate(examples)
         for own in kinds.values()
     ]
-    scores = spread(job.accelerator, scorer, conversations)
+    scores = map_across_ranks(job.accelerator, scorer, conversations)
     return {f"{kind}_answer_score": mean(scores[index :: len(kinds)]) for index, kind in enumerate(kinds)}

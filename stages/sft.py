@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trueup.data.chat import ChatCodec, Tokens
-from trueup.data.chat_template import Unrenderable
-from trueup.data.examples import Example, nothing_usable
-from trueup.data.layouts import read_examples
-from trueup.data.splits import divide
-from trueup.stages.engine import chat_setup, tuning
+from trueup.data.chat.codec import ChatCodec
+from trueup.data.chat.template import Unrenderable
+from trueup.data.formats.load import read_examples
+from trueup.data.splits import split_train_held_out
+from trueup.data.types import Example, Tokens, nothing_usable
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.language import Text, next_token_loss, total_nats
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.network import Network
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.training import chat_setup, supervised
+from trueup.stages.engine.training.causal_lm import Text, next_token_loss, total_nats
 
 SMALL_FILE_CHATS = 5000
-MOST_HELD_OUT_CHATS = 500
+MAX_HELD_OUT_CHATS = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,10 @@ def run(job: Job) -> Result:
     network = load_policy(job.start, job.accelerator.device, job.recipe.precision)
     turn_tokens = chat_setup.give_chat_template(network)
     chat_setup.think_if_taught(job, network, examples)
-    length = tuning.max_length(job.recipe, job.stage, network.context)
-    taught, unseen = divide(examples, job.recipe.held_out)
+    length = supervised.max_length(job.recipe, job.stage, network.max_positions)
+    taught, unseen = split_train_held_out(examples, job.recipe.held_out)
     train = encode_chats(taught, network.codec, length, counts)
-    held_out = texts_of(encode_chats(unseen[:MOST_HELD_OUT_CHATS], network.codec, length, counts))
+    held_out = texts_of(encode_chats(unseen[:MAX_HELD_OUT_CHATS], network.codec, length, counts))
     counts.update({"training chats": len(train), "held-out chats": len(unseen)})
     if not train:
         raise nothing_usable(job.data, counts, "Add chats, raise sft.max_length or lower held_out.")
@@ -54,14 +54,14 @@ def run(job: Job) -> Result:
 
     new_tokens = chat_setup.find_new_tokens(job, network, [text.ids for text in texts_of(train)], turn_tokens)
     # Our own pretraining leaves larger weights than published models have, and they want larger steps.
-    derived = tuning.make_trainable(job, network, 1.0 if job.recipe.model else 3.0, new_tokens)
+    derived = supervised.make_trainable(job, network, 1.0 if job.recipe.model else 3.0, new_tokens)
     before = job.checkpoints.once("before", held_out_loss)
-    timing, schedule = tuning.supervise(
+    timing, schedule = supervised.supervise(
         job, network, train, chat_loss, derived["learning_rate"], default_epochs(len(train))
     )
     metrics = {"held_out_loss_before": before, "held_out_loss": held_out_loss(), **timing}
     return Result(
-        metrics, derived | schedule | {"max_length": length}, counts, tuning.save_merged(job, network)
+        metrics, derived | schedule | {"max_length": length}, counts, supervised.save_merged(job, network)
     )
 
 

@@ -16,27 +16,26 @@ from torch import Tensor
 from transformers import GenerationConfig, MarianConfig, MarianMTModel
 
 from trueup.configs.schema import Recipe
-from trueup.data.cases import Case, draw_of_case, read_cases
-from trueup.data.chat import Tokens
-from trueup.data.examples import nothing_usable
-from trueup.data.records import Account
-from trueup.data.splits import divide
+from trueup.data.formats.labelled import LabelledText, read_labelled_texts, split_hash_of_text
+from trueup.data.io.records import ReadStats
+from trueup.data.splits import split_train_held_out
 from trueup.data.tokenizer import train_tokenizer
-from trueup.stages.engine import tuning
-from trueup.stages.engine.architectures import vocabulary_for
-from trueup.stages.engine.forward import next_logprobs, padded
-from trueup.stages.engine.frozen import frozen_copy
-from trueup.stages.engine.hardware import spread
+from trueup.data.types import Tokens, nothing_usable
+from trueup.stages.engine.generation.translation import sentence_ids, translate
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.loop import Batch, fit
-from trueup.stages.engine.models import as_translator, save_plain
-from trueup.stages.engine.network import Network
-from trueup.stages.engine.optimizers import scratch_optimizers
-from trueup.stages.engine.overlap import translation_scores
-from trueup.stages.engine.translating import sentence_ids, translate
+from trueup.stages.engine.metrics.text import translation_scores
+from trueup.stages.engine.modeling.architectures import vocabulary_for
+from trueup.stages.engine.modeling.forward import next_logprobs, padded
+from trueup.stages.engine.modeling.inference_copy import inference_copy
+from trueup.stages.engine.modeling.loading import as_translator, save_plain
+from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.runtime.distributed import map_across_ranks
+from trueup.stages.engine.training import supervised
+from trueup.stages.engine.training.loop import Batch, fit
+from trueup.stages.engine.training.optim import scratch_optimizers
 
 RATE = 0.01  # Muon's, at the end of the warm-up
-MOST_HELD_OUT, SAMPLES = 1000, 3
+MAX_HELD_OUT, SAMPLES = 1000, 3
 TOKENIZER_PAIRS = 200_000
 POOL_BATCHES = 50  # that are sorted by length together, so that little of a batch is padding
 
@@ -56,19 +55,21 @@ class Sentence:
 
 
 def run(job: Job) -> Result:
-    config, account = job.recipe.translate, Account()
-    taught, unseen = divide(read_cases(job.data, account, labelled=False), job.recipe.held_out, draw_of_case)
+    config, stats = job.recipe.translate, ReadStats()
+    taught, unseen = split_train_held_out(
+        read_labelled_texts(job.data, stats, labelled=False), job.recipe.held_out, split_hash_of_text
+    )
     tokenizer = new_tokenizer(job.recipe, taught)
     train = encode(taught, tokenizer, config.max_length)
-    unseen = [case for case in unseen[:MOST_HELD_OUT] if encode([case], tokenizer, config.max_length)]
-    counts = account.dropped + Counter({"dropped: longer than max_length": len(taught) - len(train)})
+    unseen = [case for case in unseen[:MAX_HELD_OUT] if encode([case], tokenizer, config.max_length)]
+    counts = stats.dropped + Counter({"dropped: longer than max_length": len(taught) - len(train)})
     if not train:
         raise nothing_usable(job.data, counts, "Add pairs, raise translate.max_length or lower held_out.")
     counts.update({"training pairs": len(train), "held-out pairs": len(unseen)})
 
     model = new_model(job.recipe, tokenizer)
     network = as_translator(model, tokenizer, job.accelerator.device, job.recipe.precision)
-    rate, (_, length) = config.learning_rate or RATE, tuning.schedule(job, train, config.epochs)
+    rate, (_, length) = config.learning_rate or RATE, supervised.schedule(job, train, config.epochs)
     model.train()  # the one stage with dropout: it passes over little data many times
     timing = fit(
         job,
@@ -84,7 +85,7 @@ def run(job: Job) -> Result:
     metrics: dict[str, Any] = {"bleu": None, "chrf": None}
     if unseen:
         sources, references = [case.texts[0] for case in unseen], [case.label for case in unseen]
-        written = spread(job.accelerator, partial(translate, frozen_copy(network)), sources)
+        written = map_across_ranks(job.accelerator, partial(translate, inference_copy(network)), sources)
         shown = list(zip(sources, references, written, strict=True))[:SAMPLES]
         metrics = translation_scores(written, references)
         metrics["samples"] = [
@@ -93,7 +94,7 @@ def run(job: Job) -> Result:
     if job.accelerator.is_main_process:
         save_plain(model, tokenizer, job.folder)
     derived = length | {"learning_rate": rate, "vocab_size": len(tokenizer)}
-    return Result(metrics | timing, derived, counts, network.size)
+    return Result(metrics | timing, derived, counts, network.parameter_count)
 
 
 def smoothed_loss(network: Network, sentences: list[Sentence], smoothing: float) -> dict[str, Tensor]:
@@ -137,13 +138,13 @@ def batches(job: Job, sentences: list[Sentence], start: int) -> Iterator[Batch[S
         yield Batch(own)
 
 
-def encode(cases: list[Case], tokenizer: Any, max_length: int) -> list[Sentence]:
+def encode(cases: list[LabelledText], tokenizer: Any, max_length: int) -> list[Sentence]:
     """Those that fit. Half a translation would teach the model to leave things out."""
     sides = (sentence_ids(tokenizer, own) for own in ([c.texts[0] for c in cases], [c.label for c in cases]))
     return [Sentence(*pair) for pair in zip(*sides, strict=True) if max(map(len, pair)) <= max_length]
 
 
-def new_tokenizer(recipe: Recipe, cases: list[Case]) -> Any:
+def new_tokenizer(recipe: Recipe, cases: list[LabelledText]) -> Any:
     """One vocabulary for both languages."""
     texts = [
         text for case in cases[:: len(cases) // TOKENIZER_PAIRS + 1] for text in (*case.texts, case.label)

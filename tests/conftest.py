@@ -23,7 +23,7 @@ def cache(tmp_path_factory):
 def no_reports(request, monkeypatch):
     """A report at the end of each of some hundred runs would take minutes. Its own tests have them."""
     if not request.module.__name__.endswith("test_report"):
-        monkeypatch.setattr("trueup.pipeline.runner._report", lambda _: None)
+        monkeypatch.setattr("trueup.pipeline.execution.runner._report", lambda _: None)
 
 
 @pytest.fixture(scope="session")

@@ -23,16 +23,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trueup.configs.recipe import build_recipe
 from trueup.configs.scorers import terms_of
-from trueup.data import world
-from trueup.data.examples import Example
+from trueup.data.demo import animals
 from trueup.data.splits import split_of
 from trueup.data.tokenizer import CHAT_TEMPLATE, train_tokenizer
-from trueup.pipeline import cli
-from trueup.stages.engine.checkpoints import Checkpoints
-from trueup.stages.engine.hardware import start_accelerator
+from trueup.data.types import Example
+from trueup.pipeline.cli.main import main
 from trueup.stages.engine.job import Job
-from trueup.stages.engine.models import as_network
+from trueup.stages.engine.modeling.loading import as_network
+from trueup.stages.engine.runtime.checkpoint import Checkpoints
+from trueup.stages.engine.runtime.distributed import start_accelerator
 
+ROOT = Path(__file__).parents[1]
+OLD_RUNS = ROOT / "tests" / "pipeline"  # run folders that earlier releases wrote
 CHAIN = ("pretrain", "sft", "label", "reward", "ppo")
 CPU = torch.device("cpu")
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
@@ -56,20 +58,20 @@ ARCHITECTURES = {
 
 @functools.cache
 def questions():
-    return random.Random(0).sample(world.questions(), 300)
+    return random.Random(0).sample(animals.questions(), 300)
 
 
 def chats(count=60):
     rng = random.Random(0)
-    return [{"prompt": q[0], "completion": world.careless_answer(q, rng)} for q in questions()[:count]]
+    return [{"prompt": q[0], "completion": animals.careless_answer(q, rng)} for q in questions()[:count]]
 
 
 def pairs(count=60):
     return [
         {
             "prompt": text,
-            "chosen": world.statement(language, animal, topics[0]),
-            "rejected": world.SHRUGS[language],
+            "chosen": animals.statement(language, animal, topics[0]),
+            "rejected": animals.SHRUGS[language],
         }
         for text, language, animal, topics in questions()[:count]
     ]
@@ -224,7 +226,7 @@ def trueup(*arguments):
     """Run the command line in this process. Returns its exit status."""
     with mock.patch.object(sys, "argv", ["trueup", *map(str, arguments)]):
         try:
-            cli.main()
+            main()
         except SystemExit as stop:
             return stop.code
     return 0

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.pipeline.privacy import is_absolute
-from trueup.stages.engine import sealed
-from trueup.stages.engine.sources import extra_templates
+from trueup.pipeline.run.privacy import is_absolute
+from trueup.stages.engine.runtime import checksums
+from trueup.stages.engine.runtime.hub import extra_templates
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -48,8 +48,10 @@ def shipped_files(folder: Path) -> list[Path]:
     names += [Path(name).name for name in versioned_tokenizers]
     files = [folder / name for name in names if (folder / name).is_file()]
     files += [*_weights(folder), *extra_templates(folder)]
-    if (folder / sealed.SEAL).is_file():  # what was added after the stage finished is no part of it
-        made = _content(folder / sealed.SEAL)
+    if (
+        folder / checksums.CHECKSUMS_FILE
+    ).is_file():  # what was added after the stage finished is no part of it
+        made = _content(folder / checksums.CHECKSUMS_FILE)
         return [path for path in files if path.relative_to(folder).as_posix() in made]
     return files
 

@@ -5,7 +5,7 @@ import re
 
 from jinja2 import TemplateError
 
-from trueup.data.chat import ChatCodec
+from trueup.data.chat.codec import ChatCodec
 from trueup.data.tokenizer import start_of_text
 
 _MARK = "\ue000"

@@ -14,19 +14,20 @@ from jinja2 import Environment, FileSystemLoader
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import PATH_KEYS, SAVED_NAME, SCORER_KEYS, build_recipe, read_settings, settings_of
-from trueup.configs.schema import ALIGNING, ASIDE, describe_keys
+from trueup.configs.schema import ALIGNING, STANDALONE, describe_keys
 from trueup.configs.scorers import split_chat
-from trueup.pipeline import summary
-from trueup.pipeline.curves import curve, curve_names
-from trueup.pipeline.differences import differences, shown
-from trueup.pipeline.fingerprints import detailed_key
-from trueup.pipeline.look import take_look, visible
-from trueup.pipeline.privacy import path_from, public_name, public_text
+from trueup.pipeline.inspect.curves import curve, curve_names
+from trueup.pipeline.inspect.diff import differences
+from trueup.pipeline.inspect.status import IN_DOUBT, Item, survey
+from trueup.pipeline.inspect.token_view import take_look, visible
 from trueup.pipeline.report import charts
-from trueup.pipeline.rounds import people, people_lines
-from trueup.pipeline.run_folder import REPORT, finished_stages, is_report, is_run, last_policy
-from trueup.pipeline.survey import IN_DOUBT, Item, survey
-from trueup.stages.engine.terminal import printable
+from trueup.pipeline.run import summary
+from trueup.pipeline.run.fingerprints import detailed_key
+from trueup.pipeline.run.formatting import shown
+from trueup.pipeline.run.human_feedback import people, people_lines
+from trueup.pipeline.run.privacy import path_from, public_name, public_text
+from trueup.pipeline.run.run_folder import REPORT, finished_stages, is_report, is_run, last_policy
+from trueup.stages.engine.runtime.console import printable
 
 HERE = Path(__file__).parent
 LOOK = ".look.json"
@@ -119,7 +120,7 @@ def _run(folder: Path, name: str, alone: bool) -> dict[str, Any]:
         "stages": items,
         "manifests": {stage: item.manifest for stage, item in done.items()},
         "aligned": [done[stage] for stage in ALIGNING if stage in done],
-        "aside": [done[stage] for stage in ASIDE if stage in done],
+        "aside": [done[stage] for stage in STANDALONE if stage in done],
         "edges": [
             (rows[p], row)
             for row, item in enumerate(items)

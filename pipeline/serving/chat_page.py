@@ -6,15 +6,14 @@ import secrets
 from nicegui import ui
 
 from trueup.configs.errors import UserError
-from trueup.data.examples import with_answer
-from trueup.data.turns import Conversation
-from trueup.pipeline.policies import request_for
-from trueup.pipeline.serving.catalogue import Catalogue
-from trueup.pipeline.serving.engine import Engine
-from trueup.pipeline.serving.layout import card, turn
-from trueup.stages.engine.network import Network
-from trueup.stages.engine.sampler import Request
-from trueup.stages.engine.terminal import printable
+from trueup.data.types import Conversation, with_answer
+from trueup.pipeline.run.models import request_for
+from trueup.pipeline.serving.page_frame import card, turn
+from trueup.pipeline.serving.registry import ModelRegistry
+from trueup.pipeline.serving.scheduler import Scheduler
+from trueup.stages.engine.generation.sampler import Request
+from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.runtime.console import printable
 
 ANSWER_TOKENS = 512
 
@@ -22,7 +21,7 @@ ANSWER_TOKENS = 512
 class Pane:
     """One model's side of the conversation."""
 
-    def __init__(self, catalogue: Catalogue, engine: Engine, name: str) -> None:
+    def __init__(self, catalogue: ModelRegistry, engine: Scheduler, name: str) -> None:
         self._catalogue, self._engine, self._history = catalogue, engine, Conversation()
         with card():
             self._model = ui.select(list(catalogue.models()), value=name, label="Model").classes("w-48")
@@ -59,7 +58,7 @@ class Pane:
                 self._history = with_answer(turns, text)
 
 
-def chat_page(catalogue: Catalogue, engine: Engine, sides: int) -> None:
+def chat_page(catalogue: ModelRegistry, engine: Scheduler, sides: int) -> None:
     names = list(catalogue.models())
     with ui.element().classes("columns"):
         panes = [

@@ -11,8 +11,8 @@ from nicegui import events, ui
 from trueup.configs.errors import UserError
 from trueup.data import feedback
 from trueup.data.feedback import Judgement, Purpose, Question, Undo
-from trueup.pipeline.serving.desk import Desk
-from trueup.pipeline.serving.layout import card, said, turn
+from trueup.pipeline.serving.label_queue import LabelQueue
+from trueup.pipeline.serving.page_frame import card, said, turn
 
 AHEAD = 2  # items that are being made while one is judged
 _ABOUT = {
@@ -21,11 +21,11 @@ _ABOUT = {
 }
 
 
-def label_page(desk: Desk | None, purpose: Purpose, name: str, answers: int) -> None:
+def label_page(desk: LabelQueue | None, purpose: Purpose, name: str, answers: int) -> None:
     if not desk:
         ui.label("Judgements are kept in a run folder. Serve one, or start the server with --prompts FILE.")
     elif name.strip():
-        Sitting(desk, purpose, name.strip()[:80], min(max(answers, 2), 4))
+        LabelSession(desk, purpose, name.strip()[:80], min(max(answers, 2), 4))
     else:
         with card().classes("max-w-md"):
             ui.label(_ABOUT[purpose])
@@ -41,10 +41,10 @@ def label_page(desk: Desk | None, purpose: Purpose, name: str, answers: int) -> 
             ui.button("Start", on_click=start).props("no-caps unelevated")
 
 
-class Sitting:
+class LabelSession:
     """One person's page. A judgement is on the disk before the next item shows."""
 
-    def __init__(self, desk: Desk, purpose: Purpose, person: str, count: int) -> None:
+    def __init__(self, desk: LabelQueue, purpose: Purpose, person: str, count: int) -> None:
         self._desk, self._purpose, self._person, self._count = desk, purpose, person, count
         self._coming: deque[asyncio.Future[Question]] = deque()
         self._question: Question | None = None

@@ -7,13 +7,13 @@ from pathlib import Path
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import save_recipe, sources_in
 from trueup.configs.sources import Source
-from trueup.data.layouts import read_examples
-from trueup.pipeline.policies import Model, find_policy, run_of
-from trueup.pipeline.request import resolve
-from trueup.pipeline.run_folder import exclusive, is_run, read_manifest
-from trueup.pipeline.serving.access import Access, is_loopback
-from trueup.pipeline.serving.catalogue import Catalogue
-from trueup.stages.engine.terminal import say
+from trueup.data.formats.load import read_examples
+from trueup.pipeline.run.models import Model, find_policy, run_of
+from trueup.pipeline.run.resolve import resolve
+from trueup.pipeline.run.run_folder import exclusive, is_run, read_manifest
+from trueup.pipeline.serving.auth import Access, is_loopback
+from trueup.pipeline.serving.registry import ModelRegistry
+from trueup.stages.engine.runtime.console import say
 
 
 def serve(name: str, host: str, port: int, prompts: str | None, out: Path | None, key: str | None) -> None:
@@ -37,15 +37,15 @@ def serve(name: str, host: str, port: int, prompts: str | None, out: Path | None
         _listen(listener, catalogue, sources, key)
 
 
-def _catalogue(name: str, prompts: str | None, out: Path | None) -> Catalogue:
+def _catalogue(name: str, prompts: str | None, out: Path | None) -> ModelRegistry:
     path = Path(name).expanduser().resolve()
     folder = path if is_run(path) else find_policy(name)
     if run := path if folder is path else run_of(folder) if read_manifest(folder) else None:
         if out:
             raise UserError(f"Judgements on {name} go into its own run folder. Leave out --out.")
-        return Catalogue(run)
+        return ModelRegistry(run)
     if not prompts:
-        return Catalogue(None, Model(path.name if path.exists() else name, str(folder), name))
+        return ModelRegistry(None, Model(path.name if path.exists() else name, str(folder), name))
     # Labelling a model that is in no run begins one.
     recipe, run = resolve([f"model={name}", f"ppo.data={prompts}"], out)
     if not is_run(run):
@@ -53,24 +53,26 @@ def _catalogue(name: str, prompts: str | None, out: Path | None) -> Catalogue:
             save_recipe(recipe, run)
     elif resolve([], run)[0].model != recipe.model:
         raise UserError(f"{run} is a run of another model. Choose another --out.")
-    return Catalogue(run)
+    return ModelRegistry(run)
 
 
-def _listen(listener: socket.socket, catalogue: Catalogue, prompts: list[Source], key: str | None) -> None:
+def _listen(
+    listener: socket.socket, catalogue: ModelRegistry, prompts: list[Source], key: str | None
+) -> None:
     import uvicorn
     from fastapi import FastAPI
     from nicegui import app as pages
     from nicegui import ui
 
-    from trueup.pipeline.serving.api import new_api
     from trueup.pipeline.serving.chat_page import chat_page
-    from trueup.pipeline.serving.desk import Desk
-    from trueup.pipeline.serving.engine import Engine
     from trueup.pipeline.serving.label_page import label_page
-    from trueup.pipeline.serving.layout import frame
+    from trueup.pipeline.serving.label_queue import LabelQueue
+    from trueup.pipeline.serving.openai_api import new_api
+    from trueup.pipeline.serving.page_frame import frame
+    from trueup.pipeline.serving.scheduler import Scheduler
 
-    engine, app = Engine(), FastAPI(openapi_url=None)
-    desk = Desk(catalogue.run, engine, prompts) if catalogue.run else None
+    engine, app = Scheduler(), FastAPI(openapi_url=None)
+    desk = LabelQueue(catalogue.run, engine, prompts) if catalogue.run else None
     engine.sampler([*catalogue.models().values()][-1])  # nothing else uses it yet
     app.mount("/v1", new_api(catalogue, engine))
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from trueup.configs.schema import Recipe
 from trueup.configs.scorers import Term
-from trueup.data.sources import Sources
+from trueup.data.io.sources import Sources
 
 if TYPE_CHECKING:
-    from trueup.stages.engine.checkpoints import Checkpoints
+    from trueup.stages.engine.runtime.checkpoint import Checkpoints
 
 PAIRS_FILE = "pairs.jsonl"
 METRICS_FILE = "metrics.jsonl"

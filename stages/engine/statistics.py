@@ -1,5 +1,6 @@
 """Means with their uncertainty."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ def mean(values: Numbers) -> float | None:
     return float(np.mean(values)) if len(values) else None
 
 
-def margin(groups: Sequence[Sequence[float]]) -> float | None:
+def ci_half_width(groups: Sequence[Sequence[float]]) -> float | None:
     """Half the 95% interval of the mean of all values, where values in one group may be correlated."""
     if len(groups) < 2:
         return None
@@ -59,3 +60,8 @@ def correlation(first: Numbers, second: Numbers) -> float | None:
 def _student(freedom: int) -> float:
     """The 97.5% point of Student's t, within 1%."""
     return {1: 12.71, 2: 4.30}.get(freedom) or 1.96 + 2.3 / freedom + 4.0 / freedom**2
+
+
+def bits_per_byte(nats: float, size: int) -> float:
+    """A text's total loss in nats, per byte of its UTF-8. Unlike perplexity, it ignores the tokenizer."""
+    return nats / math.log(2) / size

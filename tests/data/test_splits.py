@@ -6,15 +6,19 @@ import tiny
 from tiny import assistant, user
 
 from trueup.configs.recipe import build_recipe
-from trueup.data.examples import Example
-from trueup.data.layouts import read_examples
-from trueup.data.leaks import unseen_test_examples
-from trueup.data.splits import divide, divide_pairs, split_of
+from trueup.data.decontaminate import unseen_test_examples
+from trueup.data.formats.load import read_examples
+from trueup.data.splits import split_of, split_pairs, split_train_held_out
+from trueup.data.types import Example
 
 
 def test_weights_repeat_or_thin_out_training_records_and_never_held_out_ones():
     def sizes(weight):
-        return tuple(map(len, divide([Example([user(f"Q{n}")], weight=weight) for n in range(2000)], 0.1)))
+        return tuple(
+            map(
+                len, split_train_held_out([Example([user(f"Q{n}")], weight=weight) for n in range(2000)], 0.1)
+            )
+        )
 
     train, unseen = sizes(1)
     assert sizes(3) == (3 * train, unseen)
@@ -22,7 +26,11 @@ def test_weights_repeat_or_thin_out_training_records_and_never_held_out_ones():
 
 
 def test_pairs_without_a_prompt_are_split_too():
-    assert 150 < len(divide([Example([user("")], (f"a{n}", "b")) for n in range(2000)], 0.1)[1]) < 250
+    assert (
+        150
+        < len(split_train_held_out([Example([user("")], (f"a{n}", "b")) for n in range(2000)], 0.1)[1])
+        < 250
+    )
 
 
 def test_a_test_prompt_that_a_later_turn_or_the_corpus_holds_is_not_used(tmp_path):
@@ -47,9 +55,9 @@ def test_a_test_prompt_that_a_later_turn_or_the_corpus_holds_is_not_used(tmp_pat
 
 def test_a_prompts_split_ignores_order_spelling_and_later_turns():
     examples = [Example([user(f"Question {n} 한글")]) for n in range(2000)]
-    train, unseen = divide(examples, 0.1)
+    train, unseen = split_train_held_out(examples, 0.1)
     assert len(unseen) == pytest.approx(200, abs=40) and len(train) + len(unseen) == 2000
-    assert divide(random.Random(0).sample(examples, 2000), 0.1)[1] == unseen
+    assert split_train_held_out(random.Random(0).sample(examples, 2000), 0.1)[1] == unseen
     for example in unseen:
         typed = " " + example.prompt[0]["content"].upper().replace("한", "\u1112\u1161\u11ab")
         assert (
@@ -69,7 +77,7 @@ def few_shot_file(tmp_path):
 
 def test_prompts_that_share_few_shot_turns_are_split_by_their_own_question(tmp_path):
     examples = read_examples(few_shot_file(tmp_path), "prompts")[0]
-    assert len(divide(examples, 0.3)[1]) == pytest.approx(60, abs=15)
+    assert len(split_train_held_out(examples, 0.3)[1]) == pytest.approx(60, abs=15)
     assert [split_of(e, 0.3) for e in examples] == [split_of(Example(e.prompt[-1:]), 0.3) for e in examples]
 
 
@@ -104,7 +112,7 @@ def test_no_text_of_pairs_without_a_prompt_is_on_both_sides(texts, pairs):
     examples = [
         Example([user("")], tuple(f"t{n}" for n in rng.sample(range(texts), 2))) for _ in range(pairs)
     ]
-    sides = divide_pairs(examples, 0.1, counts)
+    sides = split_pairs(examples, 0.1, counts)
     train, unseen = ({text for pair in side for text in pair.answers} for side in sides)
     assert unseen and not train & unseen
     assert len(sides[0]) > pairs / 2 and sum(map(len, sides)) + counts.total() == pairs
@@ -112,4 +120,4 @@ def test_no_text_of_pairs_without_a_prompt_is_on_both_sides(texts, pairs):
 
 def test_pairs_that_all_share_one_text_are_all_trained_on():
     examples = [Example([user("")], (f"a{n}", "I do not know.")) for n in range(100)]
-    assert divide_pairs(examples, 0.45, Counter()) == (examples, [])
+    assert split_pairs(examples, 0.45, Counter()) == (examples, [])

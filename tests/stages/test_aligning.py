@@ -12,16 +12,16 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from trueup.configs.schema import Grpo
-from trueup.data.examples import Example
+from trueup.configs.schema import GrpoConfig
 from trueup.data.splits import split_of
+from trueup.data.types import Example
 from trueup.stages import dpo, grpo
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.online import Experience, clipped_loss
-from trueup.stages.engine.rankings import encode_rankings
-from trueup.stages.engine.reference import Reference
-from trueup.stages.engine.rollouts import Episode
+from trueup.stages.engine.alignment.on_policy import Experience, clipped_loss
+from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.alignment.rollouts import Episode
+from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.statistics import win_rate
+from trueup.stages.engine.training.preference_pairs import encode_rankings
 
 ON_CPU = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
 
@@ -112,7 +112,7 @@ def test_the_grpo_advantages_loss_and_gradient_match_trl(chain, tmp_path):
         )
         experiences.append(Experience(episode, advantages[row].expand(len(sampled)), 0.2, sampled))
     policy = load_policy(chain / "sft", tiny.CPU, "fp32")
-    sums = clipped_loss(Grpo(temperature=0.8), policy, experiences, with_kl=True)
+    sums = clipped_loss(GrpoConfig(temperature=0.8), policy, experiences, with_kl=True)
     ours = sums["loss"] / batch["completion_mask"].sum()
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5) and sums["clip_fraction"] > 0
     (ours + theirs).backward()

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from trueup import score
-from trueup.data.reasoning import split_reasoning, with_reasoning
-from trueup.pipeline.policies import open_policy
+from trueup.data.chat.reasoning import split_reasoning, with_reasoning
+from trueup.pipeline.run.models import open_policy
 
 OVERFIT = ["sft.lora=true", "sft.steps=80", "sft.learning_rate=2e-2", "held_out=0"]
 RECORDING = """

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from trueup.data.cases import Case
-from trueup.data.labels import MARKS, Task, encode_cases, with_marks
-from trueup.stages.engine.classifying import matthews
+from trueup.data.formats.labelled import LabelledText
+from trueup.data.formats.task_encoding import TASK_TOKENS, Task, encode_task_inputs, with_task_tokens
+from trueup.stages.engine.metrics.classification import matthews
 from trueup.stages.finetune import Lesson, task_loss, teach_marks
 
 GOOD, BAD, OTHER = ("fox", "owl"), ("bear", "cat"), ("the", "is", "in", "what", "does", "and", "it", "of")
@@ -108,13 +108,13 @@ def test_the_export_gives_the_same_labels_in_plain_transformers(
 
 def test_the_loss_is_gpt_1s():
     network, task = tiny.network("gpt2"), Task("multiple-choice")
-    teach_marks(network, words := with_marks(network.codec.tokenizer, 64))
+    teach_marks(network, words := with_task_tokens(network.codec.tokenizer, 64))
     cases = [
-        Case(("the fox",), "1", ("is in it", "does")),
-        Case(("what",), "2", ("owl", "the cat", "the bear is")),
+        LabelledText(("the fox",), "1", ("is in it", "does")),
+        LabelledText(("what",), "2", ("owl", "the cat", "the bear is")),
     ]
-    network.model.score = torch.nn.Linear(network.width, 1, bias=False)
-    lessons = list(map(Lesson, encode_cases(task, cases, words), map(task.target, cases), strict=True))
+    network.model.score = torch.nn.Linear(network.hidden_size, 1, bias=False)
+    lessons = list(map(Lesson, encode_task_inputs(task, cases, words), map(task.target, cases), strict=True))
     sums = task_loss(network, lessons, task, 0.5)
     sums["loss"].backward()
     ours, expected = tiny.gradients(network.model), 0
@@ -125,7 +125,7 @@ def test_the_loss_is_gpt_1s():
         scores = torch.cat([network.model.score(own.hidden_states[-1][0, -1]) for own in outputs])
         expected += F.cross_entropy(scores, torch.tensor(lesson.target))
         following = torch.cat([ids[0, 1:] for ids in rows])
-        following[torch.isin(following, torch.tensor(words.convert_tokens_to_ids(MARKS)))] = -100
+        following[torch.isin(following, torch.tensor(words.convert_tokens_to_ids(TASK_TOKENS)))] = -100
         expected += 0.5 * F.cross_entropy(torch.cat([own.logits[0, :-1] for own in outputs]), following)
     expected.backward()
     assert sums["loss"].item() == pytest.approx(expected.item(), rel=1e-5)

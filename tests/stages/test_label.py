@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import tiny
 
-from trueup.data.layouts import read_examples
+from trueup.data.formats.load import read_examples
 from trueup.data.splits import split_of
 from trueup.stages.label import preference_pairs
 

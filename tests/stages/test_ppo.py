@@ -9,15 +9,15 @@ from peft import PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trueup.stages.engine import online
-from trueup.stages.engine.forward import hidden_states, token_logprobs
-from trueup.stages.engine.loop import Batch, fit
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.optimizers import adamw
-from trueup.stages.engine.rollouts import Rollouts
-from trueup.stages.engine.sampler import Reply, Request
-from trueup.stages.engine.scorers import load_scorer
-from trueup.stages.engine.setting import Setting
+from trueup.stages.engine.alignment import on_policy
+from trueup.stages.engine.alignment.context import AlignmentContext
+from trueup.stages.engine.alignment.rollouts import Rollouts
+from trueup.stages.engine.generation.sampler import Completion, Request
+from trueup.stages.engine.modeling.forward import hidden_states, token_logprobs
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.scorers.models import load_scorer
+from trueup.stages.engine.training.loop import Batch, fit
+from trueup.stages.engine.training.optim import adamw
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def rollouts_for(start, reward, files, folder, new_tokens=24, lora=True):
         "ppo__max_new_tokens": new_tokens,
     }
     job = tiny.job(folder, "ppo", model=str(start), ppo__temperature=0.7, ppo__lora=lora, **keys)
-    setting = Setting(job, 1.0)
+    setting = AlignmentContext(job, 1.0)
     return setting, Rollouts(setting, for_critic=True), setting.prompts("train", 12)
 
 
@@ -103,7 +103,7 @@ def test_passing_the_kl_budget_stops_with_a_checkpoint(align, tmp_path, guard):
 def test_the_kl_weight_adapts_unless_it_is_fixed(align, monkeypatch):
     falling = column(align("ppo.steps=6", "ppo.kl_target=50")[1], "kl_weight")[::2]
     assert falling == pytest.approx([0.05] * 4 + [0.05 * 0.95, 0.05 * 0.95**2])  # only in the second half
-    monkeypatch.setattr(online, "KL_TARGET", 0.01)
+    monkeypatch.setattr(on_policy, "KL_TARGET", 0.01)
     weights = column(align("ppo.steps=8", "ppo.kl_target=null")[1], "kl_weight")
     assert weights.min() == 0.05 and weights[-1] > 0.08
     assert set(column(align("ppo.steps=8", "ppo.kl_weight=0.05")[1], "kl_weight")) == {0.05}
@@ -114,7 +114,7 @@ def test_an_answer_without_an_end_is_penalised(chain, files, tmp_path):
         chain / "sft", files / "rewards.py:constant", files, tmp_path, 8
     )
     episodes = rollouts.collect(prompts, 2, 0)
-    rewards = online.Controls(setting.job.config, chats=True).rewards(episodes).tolist()
+    rewards = on_policy.Controls(setting.job.config, chats=True).rewards(episodes).tolist()
     assert {(e.stopped, own) for e, own in zip(episodes, rewards, strict=True)} == {
         (True, 0.0),
         (False, -1.0),
@@ -126,14 +126,14 @@ def test_training_changes_neither_reward_nor_reference_and_keeps_no_logits(chain
     setting, rollouts, prompts = rollouts_for(chain / "sft", chain / "reward", files, tmp_path, lora=lora)
     job, policy, ((_, scorer),) = setting.job, setting.policy, setting.scorers["reward"].parts
     episodes = rollouts.collect(prompts, 1, 0)
-    batch = Batch([online.Experience(e, torch.ones_like(e.logprobs), 0.05, e.logprobs) for e in episodes])
+    batch = Batch([on_policy.Experience(e, torch.ones_like(e.logprobs), 0.05, e.logprobs) for e in episodes])
     optimizer = adamw(policy.model.parameters(), 1e-2)
-    fit(job, policy, lambda _: [batch] * 3, partial(online.clipped_loss, job.config), [optimizer], 3)
+    fit(job, policy, lambda _: [batch] * 3, partial(on_policy.clipped_loss, job.config), [optimizer], 3)
 
     now = token_logprobs(policy, [episodes[0].ids], [episodes[0].targets], 0.7)
     assert not torch.allclose(now, episodes[0].logprobs, atol=1e-2)
     replies = [
-        Reply(Request(e.ids[: e.targets[0]], 24, 0.7), e.ids[e.targets].tolist(), e.logprobs.tolist())
+        Completion(Request(e.ids[: e.targets[0]], 24, 0.7), e.ids[e.targets].tolist(), e.logprobs.tolist())
         for e in episodes
     ]
     assert setting.reference.kl(replies) == pytest.approx([0] * len(replies), abs=1e-4)

@@ -6,9 +6,9 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trueup.data.corpus import Corpus
-from trueup.data.windows import corpus_windows
-from trueup.stages.engine.architectures import new_config, new_model, size_for, vocabulary_for
+from trueup.data.corpus.corpus import Corpus
+from trueup.data.corpus.token_windows import corpus_windows
+from trueup.stages.engine.modeling.architectures import new_config, new_model, size_for, vocabulary_for
 from trueup.stages.pretrain import GPT2_CONTEXT, GPT2_VOCABULARY
 
 

@@ -8,13 +8,13 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import RewardConfig, RewardTrainer
 
-from trueup.data.chat import ChatCodec
-from trueup.data.examples import Example
-from trueup.data.splits import divide
-from trueup.stages.engine.models import load_policy
-from trueup.stages.engine.rankings import encode_rankings
-from trueup.stages.engine.sampler import Request, Sampler
-from trueup.stages.engine.scorers import load_scorer
+from trueup.data.chat.codec import ChatCodec
+from trueup.data.splits import split_train_held_out
+from trueup.data.types import Example
+from trueup.stages.engine.generation.sampler import Request, Sampler
+from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.scorers.models import load_scorer
+from trueup.stages.engine.training.preference_pairs import encode_rankings
 from trueup.stages.reward import ranking_loss
 
 CONVERSATIONS = [[tiny.user(chat["prompt"]), tiny.assistant(chat["completion"])] for chat in tiny.chats(7)]
@@ -57,7 +57,7 @@ def test_scores_survive_merging_and_reloading_when_padding_was_eos(files, tmp_pa
     scorer = load_scorer(folder, tiny.CPU, "fp32")
     assert plain_scores(folder, "right") == pytest.approx(scorer(CONVERSATIONS), abs=1e-4)
     # The manifest's loss was measured with the adapters still apart.
-    unseen = divide(examples(tiny.pairs(300)), 0.1)[1]
+    unseen = split_train_held_out(examples(tiny.pairs(300)), 0.1)[1]
     chosen, rejected = (
         torch.tensor(scorer([[*e.prompt, tiny.assistant(e.answers[side])] for e in unseen]))
         for side in (0, 1)

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
 
-from trueup.data.chat import ChatCodec
-from trueup.data.examples import Example
+from trueup.data.chat.codec import ChatCodec
+from trueup.data.types import Example
 from trueup.stages.sft import chat_loss, encode_chats
 
 

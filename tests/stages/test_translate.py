@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from trueup.configs.recipe import build_recipe
-from trueup.data.cases import Case
+from trueup.data.formats.labelled import LabelledText
 from trueup.stages import translate
-from trueup.stages.engine import translating
-from trueup.stages.engine.beams import search
-from trueup.stages.engine.frozen import frozen_copy
-from trueup.stages.engine.models import as_translator, load_stock
-from trueup.stages.engine.overlap import translation_scores
+from trueup.stages.engine.generation import translation
+from trueup.stages.engine.generation.beam_search import beam_search
+from trueup.stages.engine.metrics.text import translation_scores
+from trueup.stages.engine.modeling.inference_copy import inference_copy
+from trueup.stages.engine.modeling.loading import as_translator, load_pretrained
 
 WORDS = {
     "fox": "여우",
@@ -110,7 +110,7 @@ def test_a_misuse_is_told_what_to_do(trained, arguments, message, capsys):
 def test_the_loss_is_pytorchs_smoothed_cross_entropy_whatever_the_padding():
     recipe, cases = (
         build_recipe({"translate.size": 1, "translate.width": 64}),
-        [Case((s,), t) for s, t in pairs(5)],
+        [LabelledText((s,), t) for s, t in pairs(5)],
     )
     words = translate.new_tokenizer(recipe, cases)
     network = as_translator(translate.new_model(recipe, words), words, tiny.CPU, "fp32")
@@ -131,7 +131,7 @@ def test_the_loss_is_pytorchs_smoothed_cross_entropy_whatever_the_padding():
 def test_the_search_finds_what_generate_does_for_each_sentence_alone(seed):
     torch.manual_seed(seed)
     recipe = build_recipe({"translate.size": 2, "translate.width": 128})
-    cases = [Case((s[: 3 + 2 * n],), t) for n, (s, t) in enumerate(pairs(14, seed))]
+    cases = [LabelledText((s[: 3 + 2 * n],), t) for n, (s, t) in enumerate(pairs(14, seed))]
     words = translate.new_tokenizer(recipe, cases)
     model = translate.new_model(recipe, words)
     # Strong layers make each token depend on those before it. The bias ends some texts before their limit.
@@ -150,15 +150,15 @@ def test_the_search_finds_what_generate_does_for_each_sentence_alone(seed):
             ].tolist()
             for ids, limit in zip(sources, limits, strict=True)
         ]
-        assert search(frozen_copy(network), sources, limits, beams) == expected
+        assert beam_search(inference_copy(network), sources, limits, beams) == expected
         cut |= {len(own) + 1 == limit for own, limit in zip(expected, limits, strict=True)}
     assert cut == {True, False}
 
 
 def test_bf16_translates_as_well(trained):
     sources, references = zip(*pairs(40, seed=3), strict=True)
-    network = as_translator(*load_stock(AutoModelForSeq2SeqLM, trained / "translate"), tiny.CPU, "bf16")
-    written = translating.translate(frozen_copy(network), sources)
+    network = as_translator(*load_pretrained(AutoModelForSeq2SeqLM, trained / "translate"), tiny.CPU, "bf16")
+    written = translation.translate(inference_copy(network), sources)
     assert translation_scores(written, list(references))["bleu"] > 80
 
 

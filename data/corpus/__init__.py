@@ -1,0 +1,1 @@
+"""From pretraining text to deduplicated documents and token windows."""

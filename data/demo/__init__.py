@@ -1,0 +1,1 @@
+"""The data and the judges that the built-in recipes write into a run folder."""

@@ -1,0 +1,1 @@
+"""From records in any layout, such as ShareGPT or Alpaca, to examples."""

@@ -1,0 +1,1 @@
+"""From a source to its files, and from a file of any format to its records."""

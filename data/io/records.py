@@ -1,0 +1,112 @@
+"""The records of a file of any format, and the account of what became of them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from trueup.configs.errors import UserError
+from trueup.configs.files import open_text
+from trueup.configs.sources import Source
+from trueup.data.io import tables
+from trueup.data.io.errors import Malformed, numbered_lines
+from trueup.data.io.json_records import json_records
+from trueup.data.io.sources import TEXT_FORMATS, suffix
+
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_OTHER_FORMATS = (
+    ".xls",
+    ".ods",
+    ".doc",
+    ".docx",
+    ".hwp",
+    ".hwpx",
+    ".pdf",
+    ".zip",
+    ".tar",
+    ".arrow",
+)
+
+
+@dataclass
+class ReadStats:
+    """What reading some sources found."""
+
+    read: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    encodings: Counter[str] = field(default_factory=Counter)  # files, by how they were decoded
+    layouts: Counter[str] = field(default_factory=Counter)  # records
+    ignored: Counter[str] = field(default_factory=Counter)  # fields that a layout does not use
+    notes: Counter[str] = field(default_factory=Counter)  # what was changed in records that are kept
+    first_malformed: str | None = None
+
+    def decoding(self, file: IO[str]) -> None:
+        self.encodings[file.encoding.removesuffix("-sig")] += 1  # type: ignore[attr-defined]
+
+
+def starts_as_json(head: str) -> bool:
+    return bool(_JSON_START.match(head))
+
+
+def read_records[Item](
+    path: Path,
+    source: Source,
+    stats: ReadStats,
+    is_header: tables.HeaderTest,
+    convert: Callable[[Any, str], Item],
+) -> Iterator[Item]:
+    """`convert(record, where)` for each record. A malformed one stops it, unless the source allows them."""
+    for where, record in _records(path, source, stats, is_header):
+        stats.read += 1
+        try:
+            if isinstance(record, Malformed):
+                raise record
+            item = convert(record, where)
+        except Malformed as error:
+            if not source.skip_malformed:
+                raise
+            stats.dropped["malformed"] += 1
+            stats.first_malformed = stats.first_malformed or error.cause
+        else:
+            yield item
+
+
+def refuse_other_formats(path: Path) -> None:
+    if suffix(path) in _OTHER_FORMATS:
+        raise UserError(
+            f"{path}: trueup does not read {suffix(path)} files. Save it as text, CSV, JSON or xlsx."
+        )
+
+
+def _records(
+    path: Path, source: Source, stats: ReadStats, is_header: tables.HeaderTest
+) -> Iterator[tuple[str, Any]]:
+    refuse_other_formats(path)
+    if suffix(path) == ".parquet":
+        yield from tables.parquet_records(path, stats.notes)
+    elif suffix(path) == ".xlsx":
+        yield from tables.xlsx_records(path, source.sheet, is_header, stats.notes)
+    else:
+        with open_text(path, source.encoding) as file:
+            stats.decoding(file)
+            head = file.read(4096)
+            file.seek(0)
+            if suffix(path) in (".csv", ".tsv"):
+                yield from tables.csv_records(file, path, is_header)
+            elif suffix(path) in TEXT_FORMATS and not starts_as_json(head):
+                yield from _lines(file, path, is_header)
+            else:
+                yield from json_records(file, path)
+
+
+def _lines(file: IO[str], path: Path, is_header: tables.HeaderTest) -> Iterator[tuple[str, Any]]:
+    # Excel saves "Unicode text" as a .txt file with tabs.
+    names = [name.strip() for name in file.readline(4096).split("\t")]
+    if len(names) > 1 and (is_header(names) or is_header(tables.column_numbers(len(names)))):
+        yield from tables.csv_records(file, path, is_header)
+        return
+    for number, line in numbered_lines(file, path):
+        if line.strip():
+            yield f"{path}:{number}", line.strip()

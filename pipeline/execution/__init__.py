@@ -1,0 +1,1 @@
+"""Carrying out a plan, and the other commands that change a run folder or a recipe."""

@@ -1,0 +1,99 @@
+"""Noticing that an input was edited while a run is under way.
+
+A stage reads its data, tokenizers and scorers' sources before its loop starts, so a later edit of those does
+it no harm. Weights are different: they stay mapped from their files, and merging adapters reads them again.
+"""
+
+from pathlib import Path
+
+from trueup.configs.errors import UserError
+from trueup.configs.schema import ALIGNING, Recipe
+from trueup.configs.scorers import split_function
+from trueup.data.io.sources import file_version, files_of
+from trueup.pipeline.run.fingerprints import Step, change_of, data_inputs, local_model
+from trueup.pipeline.run.plan import data_keys, outside_inputs, scorer_keys
+from trueup.stages.engine.runtime.hub import model_files
+from trueup.stages.engine.scorers.imports import read_code
+
+# The verdict reads these stages' data again, to leave out the test prompts that they trained on.
+READ_BY_THE_VERDICT = ("pretrain", "sft", "label", "reward")
+
+
+class Watch:
+    """Made just before a stage starts. Each of its checks gives a message, or None if all is well."""
+
+    def __init__(self, recipe: Recipe, step: Step, planned: list[Step]) -> None:
+        self._recipe = recipe
+        self._step = step
+        reread = READ_BY_THE_VERDICT if step.stage in ALIGNING else ()
+        self._others = [other for other in planned if other.stage in reread]
+        self._read = False
+        # Taken before the content is compared, so that no edit can fall between the two.
+        self._versions = self._present_versions()
+
+    def edit_since_plan(self) -> str | None:
+        """Compares contents, so that a file that was only touched or copied back stops nothing."""
+        recipe, step = self._recipe, self._step
+        try:
+            comparisons = [(step, outside_inputs(recipe, step.stage))]
+            for other in self._others:
+                for key, sources in data_keys(recipe, other.stage).items():
+                    comparisons.append((other, data_inputs(key, sources)))
+        except UserError as error:
+            return self._message(f"an input became unreadable ({str(error).rstrip('.')})")
+        for planned, present in comparisons:
+            expected = planned.inputs | planned.omitted
+            for key, value in present.items():
+                if value != expected.get(key):
+                    return self._message(change_of(key, expected.get(key), value))
+        return None
+
+    def edit_since_start(self) -> str | None:
+        """Compares versions too, since the stage may have read an edit that was then undone."""
+        if self._read:
+            weights = [path for path in self._versions if path.suffix == ".safetensors"]
+            edited = [path for path in weights if _version(path) != self._versions[path]]
+            return self._message(f"{edited[0]} changed") if edited else None
+        present = self._present_versions()
+        edited = [path for path in self._versions | present if self._versions.get(path) != present.get(path)]
+        return self._message(f"{edited[0]} changed") if edited else self.edit_since_plan()
+
+    def check_and_mark_read(self) -> str | None:
+        """Check as the loop starts and at each checkpoint. After the first time, only weights are watched."""
+        if message := self.edit_since_start():
+            return message
+        self._read = True
+        return None
+
+    def _present_versions(self) -> dict[Path, object]:
+        recipe, step = self._recipe, self._step
+        files: list[Path] = []
+        names = [term.path for _, terms in scorer_keys(recipe, step.stage).values() for term in terms]
+        if recipe.model and "model" in step.inputs:
+            names.append(recipe.model)
+        try:
+            for own in (*self._others, step):
+                for sources in data_keys(recipe, own.stage).values():
+                    files += [path for path, _ in files_of(sources)]
+            for name in names:
+                if function := split_function(name):
+                    files += read_code(function[0]).sources
+                elif folder := local_model(name):
+                    files += model_files(folder)
+        except UserError:
+            pass  # a file is gone, and so it is missing from the versions
+        return {path: _version(path) for path in files}
+
+    def _message(self, change: str) -> str:
+        return (
+            f"While the run was under way, {change}, so {self._step.stage} was stopped. Finished stages and "
+            "checkpoints are kept. Run the same command again: it goes on if you have undone the edit, "
+            "and otherwise reruns the stages that the edit affects."
+        )
+
+
+def _version(path: Path) -> object:
+    try:
+        return file_version(path)
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""Using a trained model: chat, predictions, scores and evaluation."""

@@ -1,0 +1,1 @@
+"""What a run folder holds, and the plan of which stages are up to date."""

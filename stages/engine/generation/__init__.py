@@ -1,0 +1,1 @@
+"""The one sampler with its KV cache, and beam search."""

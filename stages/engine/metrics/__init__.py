@@ -1,0 +1,1 @@
+"""Measures of a trained model on held-out data."""

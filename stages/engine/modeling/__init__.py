@@ -1,0 +1,1 @@
+"""Loading models, adding LoRA adapters, and the one forward pass."""

@@ -1,0 +1,1 @@
+"""Reward models, classifiers, reward functions and LLM judges behind one interface."""

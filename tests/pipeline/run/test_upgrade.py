@@ -1,0 +1,97 @@
+"""Run folders of earlier releases, whose fingerprints have fewer inputs."""
+
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import tiny
+
+from trueup.pipeline.inspect.status import survey
+from trueup.pipeline.run import upgrade
+from trueup.pipeline.run.plan import decide, plan_steps
+from trueup.pipeline.run.resolve import resolve
+from trueup.pipeline.run.run_folder import finished_stages, shelve
+
+SKIPPED = dict.fromkeys(tiny.CHAIN, "skip: up to date")
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(tiny.OLD_RUNS / "format-1", tmp_path / "old")
+
+
+def decisions(run, *overrides):
+    """The plan alone, without the checks and estimates of a dry run."""
+    recipe, _ = resolve(list(overrides), run)
+    steps = plan_steps(recipe, run, list(tiny.CHAIN), upgrade.Adoptions(recipe, run, deciding=True).adopt)
+    return {step.stage: decide(step, run, None)[1] for step in steps}
+
+
+def test_a_real_run_decides_once_and_inspect_never(old, monkeypatch):
+    asked = mock.Mock(return_value=None)
+    monkeypatch.setattr(upgrade, "why_outdated", asked)
+    manifests = finished_stages(old)
+    assert {item.state for item in survey(old)} == {"finished"}
+    assert not asked.called
+    assert tiny.trueup("run", "--dry-run", "--out", old) == 0
+    assert not (old / upgrade.ADOPTIONS).exists()
+    for _ in range(2):
+        assert tiny.trueup("run", "--out", old) == 0
+    assert [call.args[1] for call in asked.call_args_list] == [*tiny.CHAIN, *tiny.CHAIN]
+    assert finished_stages(old) == manifests
+    assert all(map(upgrade.is_from_earlier_release, manifests.values()))
+
+
+def test_results_come_from_the_history_and_from_another_run(old, tmp_path, monkeypatch):
+    asked = mock.Mock(return_value=None)
+    monkeypatch.setattr(upgrade, "why_outdated", asked)
+    manifests = finished_stages(old)
+    for stage in reversed(tiny.CHAIN[1:]):
+        shelve(old, stage)
+    assert tiny.trueup("run", "--from", old, "--out", tmp_path / "copy") == 0
+    assert finished_stages(tmp_path / "copy") == manifests
+    assert not (old / upgrade.ADOPTIONS).exists()
+    _, stage, _, start, data = asked.call_args_list[3].args
+    assert stage == "reward"
+    assert Path(start).parent == Path(data[0].path).parents[1] == old / ".history"
+    assert tiny.trueup("run", "--out", old) == 0
+    assert finished_stages(old) == manifests
+
+
+def test_an_outdated_stage_reruns_with_those_built_on_it(old, monkeypatch, capsys):
+    monkeypatch.setattr(
+        upgrade, "why_outdated", lambda _, stage, *__: "new rules" if stage == "reward" else None
+    )
+    assert decisions(old) == SKIPPED | {"reward": "run: new rules", "ppo": "run: reward changed"}
+    assert tiny.trueup("reward", "--out", old) == 0
+    assert "run: new rules" in capsys.readouterr().err
+    assert sorted(path.name.split("-")[0] for path in (old / ".history").iterdir()) == ["ppo", "reward"]
+    assert not upgrade.is_from_earlier_release(tiny.manifest(old / "reward"))
+    assert decisions(old)["reward"] == "skip: up to date"
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_another_extension_reruns_an_old_stage(old, adopted):
+    if adopted:
+        assert tiny.trueup("run", "--out", old) == 0
+    renamed = shutil.copy(old / "inputs" / "chats.jsonl", old / "inputs" / "chats.txt")
+    assert decisions(old, f"sft.data={renamed}")["sft"] == "run: the extension of sft.data changed"
+    assert decisions(old) == SKIPPED
+
+
+def test_after_adoption_an_edited_import_reruns_an_old_stage(old, monkeypatch):
+    assert tiny.trueup("run", "--out", old) == 0
+    # The fixture's scorer imports nothing, and cannot be given an import under its old fingerprint.
+    with monkeypatch.context() as patch:
+        patch.setattr("trueup.pipeline.run.fingerprints.imports_hash", lambda _: "edited")
+        assert decisions(old)["label"] == "run: a module that label.scorer imports changed"
+        assert survey(old / "label")[0].state == "stale: a module that label.scorer imports changed"
+    assert decisions(old) == SKIPPED
+
+
+def test_nothing_new_is_trained_under_an_old_fingerprint(old):
+    assert tiny.trueup("run", "--out", old) == 0
+    shutil.rmtree(old / "ppo")
+    assert tiny.trueup("run", "--out", old) == 0
+    assert not upgrade.is_from_earlier_release(tiny.manifest(old / "ppo"))
