@@ -18,6 +18,7 @@ from trueup.data.chat.codec import ChatCodec
 from trueup.data.formats.load import read_examples
 from trueup.data.tokenizer import load_tokenizer
 from trueup.data.types import Example, with_answer
+from trueup.stages.engine.runtime.device import pick_device
 from trueup.stages.engine.runtime.hub import model_folder
 
 Sides = dict[str, Callable[[], Measurement]]  # trueup's comes first
@@ -25,6 +26,7 @@ PRECISIONS = ["bf16 weights", "bf16 autocast", "fp32"]
 GENERATE = {"precision": ["bf16 weights", "fp32"], "cache": ["dynamic", "static"]}
 NEW_TOKENS = 64
 CPU = torch.device("cpu")
+DEVICE = pick_device("auto")
 
 
 @dataclass

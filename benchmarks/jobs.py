@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from bench import CPU, GENERATE, NEW_TOKENS, PRECISIONS, Bench, Sides, describe, flops_of
+from bench import DEVICE, GENERATE, NEW_TOKENS, PRECISIONS, Bench, Sides, describe, flops_of
 from measure import Measurement, Settings, run_script, run_stage, sweep, trueup
 
 from trueup.data.corpus.corpus import Corpus
@@ -28,7 +28,7 @@ from trueup.stages.sft import encode_chats, texts_of
 
 
 def mean_nats(folder: Path, texts: list[Text]) -> float:
-    network = load_policy(folder, CPU, "auto")
+    network = load_policy(folder, DEVICE, "auto")
     return -float(
         torch.cat(infer(network, token_logprobs, [t.ids for t in texts], [t.targets for t in texts])).mean()
     )
@@ -97,7 +97,7 @@ def pair_flops(bench: Bench) -> int:
 def reward(bench: Bench) -> Sides:
     def quality(folder: Path) -> dict[str, float]:
         conversations = [with_answer(e.prompt, answer) for e in bench.held_out for answer in e.answers]
-        chosen, rejected = torch.tensor(load_scorer(str(folder), CPU, "auto")(conversations)).view(-1, 2).T
+        chosen, rejected = torch.tensor(load_scorer(str(folder), DEVICE, "auto")(conversations)).view(-1, 2).T
         loss = torch.nn.functional.softplus(rejected - chosen).mean()
         return {"loss": float(loss), "accuracy": float((chosen > rejected).float().mean())}
 

@@ -17,11 +17,12 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 Result = dict[str, Any]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def load(kind: Any, folder: str, job: Any, **options: Any) -> Any:
     dtype = torch.bfloat16 if job.precision == "bf16 weights" else torch.float32
-    return kind.from_pretrained(folder, dtype=dtype, **options)
+    return kind.from_pretrained(folder, dtype=dtype, **options).to(DEVICE)
 
 
 def records(path: str) -> list[Any]:
@@ -37,7 +38,7 @@ def lora(task: str) -> Any:
 def training(job: Any) -> dict[str, Any]:
     return {
         "output_dir": job.out,
-        "use_cpu": not torch.cuda.is_available(),
+        "use_cpu": DEVICE == "cpu",
         "bf16": job.precision == "bf16 autocast",
         "per_device_train_batch_size": job.micro_batch,
         "gradient_accumulation_steps": job.batch // job.micro_batch,
@@ -204,11 +205,12 @@ def translate(job: Any) -> Result:
 
 def sample(job: Any) -> Result:
     model, tokenizer = load(AutoModelForCausalLM, job.model, job), AutoTokenizer.from_pretrained(job.model)
-    batch = tokenizer.pad(records(job.tokens), padding_side="left", return_tensors="pt")
+    batch = tokenizer.pad(records(job.tokens), padding_side="left", return_tensors="pt").to(DEVICE)
     options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "cache_implementation": job.cache}
-    model.generate(**batch, max_new_tokens=2, **options)
-    started = time.perf_counter()
-    model.generate(**batch, max_new_tokens=job.new_tokens, **options)
+    # On a GPU, a static cache compiles the model for its size, so the warm-up is as long as the job.
+    for _ in ("warm-up", "timed"):
+        started = time.perf_counter()
+        model.generate(**batch, max_new_tokens=job.new_tokens, **options).tolist()
     return {"seconds": time.perf_counter() - started}
 
 
@@ -219,7 +221,7 @@ def write(job: Any, tokenizer: Any, generate: Any) -> Result:
     order = sorted(range(len(texts)), key=lambda index: len(ids[index]))
     for first in range(0, len(order), job.micro_batch):
         part = order[first : first + job.micro_batch]
-        batch = tokenizer.pad({"input_ids": [ids[index] for index in part]}, return_tensors="pt")
+        batch = tokenizer.pad({"input_ids": [ids[index] for index in part]}, return_tensors="pt").to(DEVICE)
         found = generate(batch, batch["input_ids"].shape[1])
         written.update(zip(part, tokenizer.batch_decode(found, skip_special_tokens=True), strict=True))
     seconds = time.perf_counter() - started
@@ -257,7 +259,7 @@ def score(job: Any) -> Result:
         AutoTokenizer.from_pretrained(job.model),
     )
     classify = transformers.pipeline(
-        "text-classification", model, tokenizer=tokenizer, function_to_apply="none"
+        "text-classification", model, tokenizer=tokenizer, function_to_apply="none", device=DEVICE
     )
     started = time.perf_counter()
     pairs = records(job.data)

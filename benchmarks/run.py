@@ -13,7 +13,7 @@ import aside
 import jobs
 import learning
 import scale
-from bench import CPU, Bench, Sides
+from bench import DEVICE, Bench, Sides
 from costs import matmul_rate
 from measure import Measurement
 
@@ -109,7 +109,7 @@ def main() -> None:
     for job in filter(lacking.get, chosen):
         parser.error(f"{job} needs --{lacking[job][0]}")
 
-    limit = matmul_rate(CPU, pick_dtype("auto", CPU, 1024), seconds=2)
+    limit = matmul_rate(DEVICE, pick_dtype("auto", DEVICE, 1024), seconds=2)
     print(f"Large matrix products run at {limit / 1e9:.0f} GFLOP/s here.\n")
     print("| Job | Side | Work, s | Process, s | Peak GB | Ratios of these | Of that rate | Held-out |")
     print("|---|---|---|---|---|---|---|---|")

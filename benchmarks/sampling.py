@@ -18,7 +18,7 @@ if __name__ == "__main__":
     sampler.network.codec.stop_tokens = set()
     lines = Path(job["tokens"]).read_text(encoding="utf-8").splitlines()
     prompts = [np.array(json.loads(line)["input_ids"], np.int32) for line in lines]
-    for new_tokens in (2, job["new_tokens"]):  # the first is a warm-up, as for the peer
+    for _ in ("warm-up", "timed"):
         started = time.perf_counter()
-        sampler.generate([Request(ids, new_tokens, seed=number) for number, ids in enumerate(prompts)])
+        sampler.generate([Request(ids, job["new_tokens"], seed=number) for number, ids in enumerate(prompts)])
     print(json.dumps({"seconds": time.perf_counter() - started}))
