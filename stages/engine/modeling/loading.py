@@ -64,6 +64,7 @@ def load_pretrained(kind: Any, folder: Path, *, new_head: bool = False, **option
             dtype=torch.float32,
             attn_implementation="sdpa" if fused and not capped else "eager",
             use_safetensors=True,
+            use_kernels=False,  # by default, layers may be swapped for code that is fetched from the hub
             trust_remote_code=False,
             output_loading_info=True,
         )

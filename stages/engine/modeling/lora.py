@@ -63,6 +63,7 @@ def merge_adapters(network: Network) -> None:
             dtype=torch.float32,
             attn_implementation="eager",
             use_safetensors=True,
+            use_kernels=False,
         )
         for name, module in network.model.named_modules():
             if hasattr(module, "lora_B"):
