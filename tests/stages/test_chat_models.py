@@ -17,8 +17,8 @@ RECORDING = """
 import json, pathlib
 def seen(conversations, record):
     with pathlib.Path(__file__).with_name("seen.jsonl").open("a", encoding="utf-8") as file:
-        for turns, own in zip(conversations, record):
-            print(json.dumps([turns[-1]["content"], own]), file=file)
+        for turns, columns in zip(conversations, record):
+            print(json.dumps([turns[-1]["content"], columns]), file=file)
     return [len(turns[-1]["content"]) for turns in conversations]
 """
 
@@ -101,3 +101,20 @@ def test_the_users_added_tokens_are_learned_and_reach_a_function_with_each_recor
     seen = tiny.read_jsonl(tmp_path / "seen.jsonl")
     assert {(text, record["gold"]) for text, record in seen} == {("<answer>red</answer>", g) for g in "abc"}
     assert (embeddings(start)[400:] != embeddings(run / "sft")[400:]).any(1).all()
+
+
+def test_added_tokens_that_start_out_alike_are_moved_apart_and_trained_ones_stay(tmp_path):
+    words = tiny.tokenizer()
+    words.add_special_tokens({"extra_special_tokens": ["<trained>", "<answer>", "</answer>"]})
+    model = tiny.model(vocab_size=401)
+    model.resize_token_embeddings(403)
+    model.save_pretrained(tmp_path / "model")
+    words.save_pretrained(tmp_path / "model")
+    rows = [{"prompt": "Fox?", "completion": "<trained><answer>red</answer>"}]
+    settings = [f"sft.data={tiny.write_jsonl(tmp_path / 'a.jsonl', rows)}", "held_out=0", "sft.steps=1"]
+    settings += [f"model={tmp_path / 'model'}", "sft.learning_rate=1e-9"]
+    assert tiny.trueup("sft", *settings, "--out", tmp_path / "run") == 0
+
+    before, after = embeddings(tmp_path / "model"), embeddings(tmp_path / "run" / "sft")
+    assert torch.dist(before[401], before[402]) < 1e-3 and torch.dist(after[401], after[402]) > 0.05
+    assert torch.allclose(before[400], after[400], atol=1e-6)

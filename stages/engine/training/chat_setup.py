@@ -1,6 +1,7 @@
 """Getting a model ready to learn chats: its template, its thinking mode, and its untrained tokens."""
 
 import heapq
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,8 @@ PROBED_CHATS = 8
 TRAINED_END_PROBABILITY = 0.01
 # How much likelier another end-of-sequence token must be, for the end of a turn to start out as a copy of it.
 COPY_RATIO = 10.0
+# An embedding is untrained if it lies this near the mean or another one, as a share of their usual spread.
+UNTRAINED_DISTANCE = 0.1
 
 # The names under which a checkpoint keeps what was decided here.
 _THINKS, _NEW_TOKENS = "thinks by default", "new tokens"
@@ -51,8 +54,8 @@ def think_if_taught(job: Job, network: Network, examples: Sequence[Example]) -> 
 def find_new_tokens(job: Job, network: Network, chats: Sequence[Tokens], turn_tokens: list[int]) -> list[int]:
     """The added tokens in the chats whose embeddings have to be trained too, which adapters alone do not do.
 
-    Those are the user's own, and the template's if the model does not end its turns. `turn_tokens` are the
-    ones that `give_chat_template` returned.
+    Those are the user's own, and the template's if the model does not end its turns. Untrained embeddings
+    among them are initialised here. `turn_tokens` are the ones that `give_chat_template` returned.
     """
     codec = network.codec
     markup = markup_tokens(codec.tokenizer)
@@ -60,9 +63,11 @@ def find_new_tokens(job: Job, network: Network, chats: Sequence[Tokens], turn_to
     for ids in chats:
         used[ids] = True
     added = [token for token in markup if used[token] and token != codec.tokenizer.bos_token_id]
+    template = codec.tokenizer.get_chat_template()
+    from_user = [token for token in added if token not in codec.turn_tokens and markup[token] not in template]
     if not turn_tokens and not _prepare_end_of_turn(network, chats):
-        template = codec.tokenizer.get_chat_template()
-        added = [token for token in added if token not in codec.turn_tokens and markup[token] not in template]
+        added = from_user
+    _initialise_from_spelling(network, {token: markup[token] for token in from_user})
     # A checkpoint that does not name its tokens is from a release that trained only those of a new template.
     found = turn_tokens if job.checkpoints.last else list(dict.fromkeys([*turn_tokens, *sorted(added)]))
     return job.checkpoints.once(_NEW_TOKENS, lambda: found)
@@ -116,6 +121,27 @@ def _copy_embedding(network: Network, source: int, target: int) -> None:
     """A base model already knows when a text is over, so the end of a turn starts out as that."""
     for layer in (network.model.get_input_embeddings(), network.model.get_output_embeddings()):
         layer.weight[target] = layer.weight[source]
+
+
+@torch.no_grad()
+def _initialise_from_spelling(network: Network, names: dict[int, str]) -> None:
+    """Start each of these tokens that is untrained at the mean embedding of the pieces that spell it.
+
+    `resize_token_embeddings` puts all new tokens at one point, and a short run cannot tell them apart.
+    """
+    if not names:
+        return
+    tokenizer, model = network.codec.tokenizer, network.model
+    embeddings = model.get_input_embeddings().weight
+    from_mean = (embeddings - embeddings.mean(0)).norm(dim=1)
+    from_others = torch.cdist(embeddings[list(names)], embeddings)
+    nearest = from_others.topk(2, largest=False).values[:, 1]  # the first is the token itself
+    untrained = torch.minimum(nearest, from_mean[list(names)]) < UNTRAINED_DISTANCE * from_mean.median()
+    for token, name in itertools.compress(names.items(), untrained.tolist()):
+        # In two parts, or the tokenizer would find the added token again.
+        parts = tokenizer([name[:-1], name[-1]], add_special_tokens=False)["input_ids"]
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight[token] = layer.weight[parts[0] + parts[1]].mean(0)
 
 
 def _switch_thinking_on(network: Network) -> bool:
