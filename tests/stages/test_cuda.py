@@ -71,8 +71,10 @@ def test_greedy_sampling_matches_the_cpu(architecture, rows, monkeypatch):
 def test_sampling_and_scoring_agree_in_bf16(architecture):
     network = on_gpu(architecture, "bf16", hidden_size=256, initializer_range=0.05)
     completions = Sampler(network).generate(requests(1.0))
-    sequences = [np.append(c.request.prompt, c.tokens).astype(np.int32) for c in completions]
-    targets = [np.arange(len(ids) - len(c.tokens), len(ids)) for c, ids in zip(completions, sequences, strict=True)]
+    sequences = [completion.token_ids for completion in completions]
+    targets = [
+        np.arange(len(ids) - len(c.tokens), len(ids)) for c, ids in zip(completions, sequences, strict=True)
+    ]
     scored = infer(network, token_logprobs, sequences, targets)
     assert_close([torch.tensor(completion.logprobs) for completion in completions], scored, atol=0.05, rtol=0)
 

@@ -1,4 +1,4 @@
-"""What the sampler remembers of its rows between steps.
+"""The sampler's KV caches, which hold each row's keys and values between decoding steps.
 
 Both caches hold rows 0 to n-1. `extend` adds rows after them, `advance` feeds every row one token, and
 `keep` drops rows.
@@ -19,13 +19,14 @@ from trueup.stages.engine.modeling.attention import (
     LayerRules,
     PackedAttention,
     attention_bias,
+    concatenate,
     fused_attention,
 )
 from trueup.stages.engine.modeling.forward import pack_for, padded, run_packed
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import split_by_budget
 
-RESUMED_TOKENS = 512  # in one forward
+RESUMED_TOKENS = 512  # the most that `resume` reads in one forward
 
 
 class SlotCache:
@@ -39,8 +40,9 @@ class SlotCache:
         self._graphs: dict[int, Callable[..., Tensor]] = {}  # by their number of rows
 
     def extend(self, prompts: Sequence[Tokens], capacity: int) -> Tensor:
-        """(prompts, width) hidden states of the prompts' last tokens. Any row may grow to `capacity`."""
-        first, network = len(self._lengths), self._network
+        """Prefill new rows, and return their (prompts, width) last states. Rows may grow to `capacity`."""
+        network = self._network
+        first = len(self._lengths)
         self._lengths = np.append(self._lengths, [len(prompt) for prompt in prompts])
         self._make_room(capacity)
         hidden = torch.empty(len(prompts), network.hidden_size, device=network.device)
@@ -49,8 +51,9 @@ class SlotCache:
         return hidden
 
     def resume(self, prompt: Tokens, known: int, capacity: int) -> Tensor:
-        """As `extend` for the only row, whose slot still has the first `known` tokens from an earlier one."""
-        network, self._lengths = self._network, np.array([len(prompt)])
+        """Like `extend` for a single row, whose first `known` tokens are cached from an earlier request."""
+        network = self._network
+        self._lengths = np.array([len(prompt)])
         self._make_room(capacity)
         for start in range(known, len(prompt), RESUMED_TOKENS):
             tokens = prompt[start : start + RESUMED_TOKENS].astype(np.int64)
@@ -62,27 +65,27 @@ class SlotCache:
     def _attend_after(
         self, positions: Tensor, end: int, rules: LayerRules, query: Tensor, *new: Tensor
     ) -> Tensor:
-        keys, values = (own[:1, :, :end] for own in self._write(rules, positions * 0, positions, *new))
+        keys, values = (store[:1, :, :end] for store in self._write(rules, positions * 0, positions, *new))
         bias = attention_bias(positions[None], end, rules.window, keys.dtype)
-        return fused_attention(rules, query.to(keys.dtype).transpose(0, 1)[None], keys, values, bias)[
-            0
-        ].transpose(0, 1)
+        queries = query.to(keys.dtype).transpose(0, 1)[None]
+        return fused_attention(rules, queries, keys, values, bias)[0].transpose(0, 1)
 
     def _make_room(self, capacity: int) -> None:
-        # Both at once, or many short rows and later one long one would leave many long slots.
+        # Both sizes are set together, or many short rows and then one long row would leave many long slots.
         if len(self._lengths) > self._slots or capacity > self._capacity:
-            self._slots, self._capacity = len(self._lengths), capacity
+            self._slots = len(self._lengths)
+            self._capacity = capacity
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """(rows, width) hidden states after (rows,) tokens. Nothing in it waits for the device."""
-        network, lengths = self._network, self._lengths
+        """Decode (rows,) tokens, and return (rows, width) hidden states without waiting for the device."""
+        network = self._network
+        lengths = self._lengths
         self._lengths = lengths + 1
         positions = torch.from_numpy(lengths).to(network.device, non_blocking=True)
         if not network.use_cuda_graphs:
-            whole = [(slice(0, len(lengths)), int(lengths.max()) + 1)]
-            return self._decode(
-                _bands(lengths + 1) if network.device.type == "cpu" else whole, tokens, positions
-            )
+            all_rows = [(slice(0, len(lengths)), int(lengths.max()) + 1)]
+            bands = _bands(lengths + 1) if network.device.type == "cpu" else all_rows
+            return self._decode(bands, tokens, positions)
         # A graph has fixed shapes: a power of two of rows, and every position. Spare rows use free slots.
         rows = min(1 << (len(lengths) - 1).bit_length(), self._slots)
         inputs = [F.pad(values, (0, rows - len(lengths))) for values in (tokens, positions)]
@@ -109,7 +112,7 @@ class SlotCache:
                 fused_attention(rules, grouped[rows], keys[rows, :, :length], values[rows, :, :length], bias)
                 for (rows, length), bias in zip(bands, biases[rules.window], strict=True)
             ]
-            return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
+            return concatenate(outputs).flatten(1, 2)
 
         return run_packed(self._network, tokens, positions, attend)
 
@@ -146,6 +149,7 @@ class SlotCache:
         return run_packed(self._network, packing.tokens, packing.positions, attend, last)
 
     def _write(self, rules: LayerRules, slots: Tensor, positions: Tensor, *states: Tensor) -> list[Tensor]:
+        """Store a layer's new keys and values, and return all of that layer's."""
         stores = self._layers.get(rules.index)
         if stores is None:
             dtype = self._network.dtype
@@ -171,8 +175,10 @@ def _bands(lengths: Any) -> list[tuple[slice, int]]:
     for row, length in enumerate(lengths.tolist()):
         if (row + 1 - start) * max(longest, length) - used - length > call_cost:
             bands.append((slice(start, row), longest))
-            start, longest, used = row, 0, 0
-        longest, used = max(longest, length), used + length
+            start = row
+            longest = used = 0
+        longest = max(longest, length)
+        used += length
     return [*bands, (slice(start, len(lengths)), longest)]
 
 

@@ -1,4 +1,4 @@
-"""The one sampler: a step function over rows, each with its own position, settings and random stream.
+"""The sampler, with continuous batching: each row has its own position, settings and random stream.
 
 It samples from the model's distribution at a temperature, unless a request asks for top-k or top-p. Those
 stored in a checkpoint are ignored, because training scores tokens under the plain distribution.
@@ -39,16 +39,23 @@ class Request:
 
 @dataclass
 class Completion:
+    """The tokens that have been sampled for a request so far."""
+
     request: Request
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one came
     logprobs: list[float] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)  # the hidden state that each token was drawn from
-    stopped: bool = False  # the model ended the reply itself
+    stopped: bool = False  # the model ended the completion itself
     cancelled: bool = False
 
     @property
     def done(self) -> bool:
         return self.stopped or self.cancelled or len(self.tokens) >= self.request.max_new_tokens
+
+    @property
+    def token_ids(self) -> Tokens:
+        """The prompt and the sampled tokens as one sequence."""
+        return np.append(self.request.prompt, self.tokens).astype(np.int32)
 
 
 class Sampler:
@@ -63,61 +70,73 @@ class Sampler:
         self._cache = SlotCache(self.network) if self.network.packed else PaddedCache(self.network)
         self._waiting: deque[Completion] = deque()
         self._rows: list[tuple[Completion, random.Random]] = []
-        self._held = np.empty(0, np.int32)  # what `stream` has left in the cache for its next request
+        # What `stream` has left in the cache for its next request.
+        self._cached_tokens = np.empty(0, np.int32)
 
     def submit(self, request: Request) -> Completion:
-        """Queue a request. Its reply fills up as `step` is called."""
+        """Queue a request. Its completion fills up as `step` is called."""
         self._waiting.append(Completion(request))
         return self._waiting[-1]
 
     @torch.inference_mode()
     def step(self) -> int:
-        """Draw tokens for every row, letting waiting requests join. Returns how many replies ended."""
-        device, model = self.network.device, self.network.model
-        tokens = torch.tensor([reply.tokens[-1] for reply, _ in self._rows], device=device)
-        joining = [reply.request for reply in self._admit()]
-        if not (replies := [reply for reply, _ in self._rows]):
+        """Draw tokens for every row, letting waiting requests join. Returns how many completions ended."""
+        device = self.network.device
+        model = self.network.model
+        tokens = torch.tensor([completion.tokens[-1] for completion, _ in self._rows], device=device)
+        joining = [completion.request for completion in self._admit()]
+        completions = [completion for completion, _ in self._rows]
+        if not completions:
             return 0
-        temperatures = [reply.request.temperature for reply in replies]
-        room = min(reply.request.max_new_tokens - len(reply.tokens) for reply in replies)
+        temperatures = [completion.request.temperature for completion in completions]
+        room = min(completion.request.max_new_tokens - len(completion.tokens) for completion in completions)
         drawn = []
         for _ in range(1 if joining else min(room, TOKENS_AHEAD[device.type])):
             states = [self._cache.advance(tokens)] if len(tokens) else []
             if joining:
-                states.append(self._read(joining, max(_full_length(reply.request) for reply in replies)))
+                states.append(
+                    self._prefill(
+                        joining, max(_full_length(completion.request) for completion in completions)
+                    )
+                )
             hidden = torch.cat(states)
             with self.network.autocast():
                 logits = finish_logits(model.get_output_embeddings()(hidden), model.config)
-            logits = apply_top_k_top_p(logits, [reply.request for reply in replies])
+            logits = apply_top_k_top_p(logits, [completion.request for completion in completions])
             tokens, logprobs = sample_tokens(logits, temperatures, [rng.random() for _, rng in self._rows])
             drawn.append((tokens, logprobs, hidden))
         for tokens, logprobs, hidden in drawn:
-            for row, (reply, token, logprob) in enumerate(
-                zip(replies, tokens.tolist(), logprobs.tolist(), strict=True)
+            for row, (completion, token, logprob) in enumerate(
+                zip(completions, tokens.tolist(), logprobs.tolist(), strict=True)
             ):
-                if not reply.done:
-                    reply.tokens.append(token)
-                    reply.logprobs.append(logprob)
-                    reply.stopped = token in self.network.codec.stop_tokens
-                    if reply.request.keep_states:
-                        reply.states.append(hidden[row])
-        alive = [row for row, (reply, _) in enumerate(self._rows) if not reply.done]
+                if not completion.done:
+                    completion.tokens.append(token)
+                    completion.logprobs.append(logprob)
+                    completion.stopped = token in self.network.codec.stop_tokens
+                    if completion.request.keep_states:
+                        completion.states.append(hidden[row])
+        alive = [row for row, (completion, _) in enumerate(self._rows) if not completion.done]
         if len(alive) < len(self._rows):
             self._rows = [self._rows[row] for row in self._cache.keep(alive)]
-        return len(replies) - len(alive)
+        return len(completions) - len(alive)
 
     def generate(
         self, requests: Sequence[Request], advance: Callable[[int], None] | None = None
     ) -> list[Completion]:
+        """Complete all requests. `advance` is told how many ended in each step."""
         # Longest first: neighbours then have similar lengths, and equal prompts are read together.
         order = sorted(
             range(len(requests)), key=lambda i: (-len(requests[i].prompt), requests[i].prompt.tobytes())
         )
-        replies: dict[int, Completion] = {}
+        completions: dict[int, Completion] = {}
 
-        def finish() -> None:
-            replies.update(
-                {i: self.submit(requests[i]) for i in order if i not in replies or not replies[i].done}
+        def run_remaining() -> None:
+            completions.update(
+                {
+                    i: self.submit(requests[i])
+                    for i in order
+                    if i not in completions or not completions[i].done
+                }
             )
             while self._rows or self._waiting:
                 ended = self.step()
@@ -125,36 +144,37 @@ class Sampler:
                     advance(ended)
 
         self.reset()
-        retry_on_oom(self.network, finish, self.reset)
+        retry_on_oom(self.network, run_remaining, self.reset)
         self.reset()
-        return [replies[index] for index in range(len(requests))]
+        return [completions[index] for index in range(len(requests))]
 
     def stream(self, request: Request) -> Iterator[int]:
-        """One request alone. What it has in common with the last one and its reply is not read again."""
-        known = min(common_prefix(self._held, request.prompt), len(request.prompt) - 1)
+        """Yield one request's tokens. A prefix that it shares with the last request is not read again."""
+        known = min(common_prefix(self._cached_tokens, request.prompt), len(request.prompt) - 1)
         if known and isinstance(self._cache, SlotCache):
-            self._waiting, self._rows, self._held = deque(), [], request.prompt[:known]
+            self._waiting, self._rows, self._cached_tokens = deque(), [], request.prompt[:known]
         else:
             self.reset()
-        reply = self.submit(request)
-        while not reply.done:
-            told = len(reply.tokens)
+        completion = self.submit(request)
+        while not completion.done:
+            yielded = len(completion.tokens)
             self.step()
-            self._held = np.append(request.prompt, reply.tokens[:-1]).astype(np.int32)
-            yield from reply.tokens[told:]
+            self._cached_tokens = np.append(request.prompt, completion.tokens[:-1]).astype(np.int32)
+            yield from completion.tokens[yielded:]
 
-    def _read(self, requests: list[Request], capacity: int) -> Tensor:
-        if len(self._held) and isinstance(self._cache, SlotCache):
-            return self._cache.resume(requests[0].prompt, len(self._held), capacity)
+    def _prefill(self, requests: list[Request], capacity: int) -> Tensor:
+        if len(self._cached_tokens) and isinstance(self._cache, SlotCache):
+            return self._cache.resume(requests[0].prompt, len(self._cached_tokens), capacity)
         return self._cache.extend([request.prompt for request in requests], capacity)
 
     def _admit(self) -> list[Completion]:
+        """Give rows to the waiting requests that fit in memory, and return them."""
         while self._waiting and self._waiting[0].cancelled:
             self._waiting.popleft()
         if not self._waiting:
             return []
         longest = max(
-            _full_length(reply.request) for reply in [self._waiting[0], *(r for r, _ in self._rows)]
+            _full_length(completion.request) for completion in [self._waiting[0], *(r for r, _ in self._rows)]
         )
         slots = rows_that_fit(self.network, longest)
         # Reading prompts costs a forward of its own, so requests join in groups.
@@ -162,13 +182,16 @@ class Sampler:
             return []
         joining = []
         while self._waiting:
-            if (length := _full_length(self._waiting[0].request)) > longest:
-                longest, slots = length, rows_that_fit(self.network, length)
+            length = _full_length(self._waiting[0].request)
+            if length > longest:
+                longest = length
+                slots = rows_that_fit(self.network, length)
             if len(self._rows) >= slots:
                 break
-            if not (reply := self._waiting.popleft()).cancelled:
-                joining.append(reply)
-                self._rows.append((reply, random.Random(reply.request.seed)))
+            completion = self._waiting.popleft()
+            if not completion.cancelled:
+                joining.append(completion)
+                self._rows.append((completion, random.Random(completion.request.seed)))
         return joining
 
 
@@ -183,7 +206,7 @@ def rows_that_fit(network: Network, length: int) -> int:
 
 
 def sample_tokens(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probabilities from (rows, vocabulary) logits, by inverting the distribution."""
+    """Tokens and their log-probabilities from (rows, vocabulary) logits, by inverse transform sampling."""
     rows = [[max(t, 1e-5) if t else 1.0 for t in temperatures], uniforms, [not t for t in temperatures]]
     settings = torch.tensor(rows).to(logits.device, non_blocking=True)
     scaled = logits / settings[0, :, None] if set(temperatures) - {0, 1} else logits
@@ -203,12 +226,14 @@ def apply_top_k_top_p(logits: Tensor, requests: list[Request]) -> Tensor:
     """(rows, vocabulary) logits, without the tokens that a row's top-k or top-p leaves out."""
     for row, request in enumerate(requests):
         if request.temperature and (request.top_k or request.top_p < 1):
-            chances = (logits[row] / max(request.temperature, 1e-5)).softmax(-1)
+            probabilities = (logits[row] / max(request.temperature, 1e-5)).softmax(-1)
             # Nothing rarer than this can be needed to fill the share, which spares sorting most tokens.
-            likely = int((chances > (1 - request.top_p) / len(chances)).sum().clamp(min=1))
-            top = chances.topk(min(request.top_k or likely, likely))
+            likely = int((probabilities > (1 - request.top_p) / len(probabilities)).sum().clamp(min=1))
+            top = probabilities.topk(min(request.top_k or likely, likely))
             kept = max(int((top.values.cumsum(0) - top.values < request.top_p).sum()), 1)
-            left_out = torch.ones_like(chances, dtype=torch.bool).index_fill_(0, top.indices[:kept], False)
+            left_out = torch.ones_like(probabilities, dtype=torch.bool).index_fill_(
+                0, top.indices[:kept], False
+            )
             logits[row].masked_fill_(left_out, -torch.inf)
     return logits
 

@@ -13,7 +13,7 @@ TOKENS_PER_PARAMETER = 20
 
 
 def width_for(size: int) -> int:
-    """128 for 4 layers, 256 for 6, 640 for 12 and 1,856 for 24."""
+    """The hidden size for that many layers: 128 for 4 layers, 256 for 6, 640 for 12 and 1,856 for 24."""
     return 64 * max(round(size**1.5 / 4), 1)
 
 
@@ -24,19 +24,19 @@ def size_for(corpus_bytes: int) -> int:
 
 
 def vocabulary_for(corpus_bytes: int) -> int:
-    """4,096 for 2 MB and 32,768 from about 60 MB: a token has to occur often to be learned."""
+    """The vocabulary size: 4,096 for 2 MB and 32,768 from 60 MB. A token must occur often to be learned."""
     return int(2 ** min(max(round(math.log2(3 * math.sqrt(corpus_bytes))), 9), 15))
 
 
 def new_config(size: int, tokenizer: Any, architecture: str | None = None) -> Any:
-    """A published size of GPT-2 has its own layers and width, whatever `size` is."""
+    """The config of a new model of `size` layers. A published size of GPT-2 ignores `size`."""
     layers, width = GPT2_SIZES.get(architecture or "", (size, width_for(size)))
     heads = max(width // 64, 2)
-    own: dict[str, Any]
+    options: dict[str, Any]
     match architecture:
         case None | "modern":
             kind = "qwen3"
-            own = {
+            options = {
                 "intermediate_size": 3 * width,
                 "num_key_value_heads": heads,
                 "head_dim": width // heads,
@@ -45,11 +45,13 @@ def new_config(size: int, tokenizer: Any, architecture: str | None = None) -> An
             }
         case "gpt1":  # the stock OpenAIGPT class has neither a KV cache nor pluggable attention
             kind = "opt"
-            own = {"ffn_dim": 4 * width, "do_layer_norm_before": False, "activation_function": "gelu"}
+            options = {"ffn_dim": 4 * width, "do_layer_norm_before": False, "activation_function": "gelu"}
         case "sinusoidal":
-            kind, own = "ctrl", {"dff": 4 * width}
+            kind = "ctrl"
+            options = {"dff": 4 * width}
         case _:
-            kind, own = "gpt2", {}
+            kind = "gpt2"
+            options = {}
     return AutoConfig.for_model(
         kind,
         vocab_size=len(tokenizer),
@@ -60,7 +62,7 @@ def new_config(size: int, tokenizer: Any, architecture: str | None = None) -> An
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
-        **own,
+        **options,
     )
 
 

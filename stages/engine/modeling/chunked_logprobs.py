@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Logits held at once, and the most that are kept for backward instead of being computed again.
-CHUNK_ELEMENTS = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
-KEPT_CHUNKS = 2
+CHUNK_ELEMENTS = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}  # logits that are held at once
+KEPT_CHUNKS = 2  # chunks whose gradient is kept for the backward pass; the others are recomputed
 
 
 def logit_rules(config: Any) -> tuple[float, float | None]:
@@ -17,19 +16,20 @@ def logit_rules(config: Any) -> tuple[float, float | None]:
 
 
 def finish_logits(raw: Tensor, config: Any) -> Tensor:
-    """The output layer's result as the model's fp32 logits."""
+    """Turn the output layer's result into the model's fp32 logits, by its scale and soft cap."""
     scale, cap = logit_rules(config)
     logits = raw.float() if scale == 1 else raw.float() * scale
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
 def head_matrix(weight: Tensor, config: Any, dtype: torch.dtype) -> Tensor:
-    """The output layer's weight in `dtype`, less its mean row if that rounds it.
+    """The output layer's weight in `dtype`. It is centred on its mean row before it is rounded.
 
-    Moving all logits together changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
+    Shifting all logits together changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
     """
     weight = weight.detach()
-    if weight.dtype == dtype or logit_rules(config)[1]:  # a cap does depend on where they lie
+    _, cap = logit_rules(config)
+    if weight.dtype == dtype or cap:  # under a soft cap, a shift does change the probabilities
         return weight.to(dtype)
     return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
 
@@ -40,17 +40,17 @@ def chosen_logprobs(
     targets: Tensor,
     temperature: float,
     dtype: torch.dtype,
-    frozen: Tensor | None = None,
+    frozen_head: Tensor | None = None,
 ) -> Tensor:
     """(tokens,) log-probabilities of `targets`, from (tokens, width) hidden states.
 
-    `frozen` stands for the output layer's weight, and is a `head_matrix` already.
+    `frozen_head` is the output layer's `head_matrix`, if that has been computed ahead.
     """
     layer = model.get_output_embeddings()
     needs_gradient = torch.is_grad_enabled() and hidden.requires_grad
     return _ChosenLogprobs.apply(
         hidden,
-        layer.weight if frozen is None else frozen,
+        layer.weight if frozen_head is None else frozen_head,
         getattr(layer, "bias", None),
         targets,
         model.config,
@@ -61,10 +61,11 @@ def chosen_logprobs(
 
 
 class _ChosenLogprobs(torch.autograd.Function):
-    """A token's gradient with respect to its hidden state has one direction whatever the loss does with it.
+    """The output layer, log-softmax and gather in one function that works on a chunk of tokens at a time.
 
-    Forward stores that direction while it has the logits, so backward only scales it. The logits are needed
-    again only if the output layer is itself trained.
+    The gradient of a token's log-probability by its hidden state has one direction, whatever the loss is.
+    The forward pass stores that direction while it has the logits, and the backward pass only scales it. The
+    logits are needed again only if the output layer is itself trained.
     """
 
     @staticmethod
@@ -79,32 +80,40 @@ class _ChosenLogprobs(torch.autograd.Function):
         dtype: torch.dtype,
         needs_gradient: bool,
     ) -> Tensor:
-        states, matrix = hidden.to(dtype), head_matrix(weight, config, dtype)
+        states = hidden.to(dtype)
+        matrix = head_matrix(weight, config, dtype)
         offset = None if bias is None else bias.to(dtype)
         scale, cap = logit_rules(config)
 
         def evaluate(rows: slice) -> tuple[Tensor, Tensor | None]:
-            """The log-probabilities, and minus their derivative by the output layer's result, unscaled."""
+            """The rows' log-probabilities, and the gradient of their cross-entropy by the logits."""
             logits = finish_logits(torch.nn.functional.linear(states[rows], matrix, offset), config)
             logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
             chosen = logprobs.gather(1, targets[rows, None])
             if not needs_gradient:
                 return chosen[:, 0], None
-            slope = logprobs.exp_().scatter_(1, targets[rows, None], chosen.expm1())
-            return chosen[:, 0], (slope.mul_(1 - (logits / cap).square()) if cap else slope).to(dtype)
+            logit_gradient = logprobs.exp_().scatter_(1, targets[rows, None], chosen.expm1())
+            if cap:
+                logit_gradient.mul_(1 - (logits / cap).square())
+            return chosen[:, 0], logit_gradient.to(dtype)
 
         size = max(CHUNK_ELEMENTS[hidden.device.type] // len(weight), 16)
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
         ctx.trains_layer = any(ctx.needs_input_grad[1:3])
-        ctx.factor, ctx.evaluate, ctx.slopes = -scale / temperature, evaluate, []
-        ctx.states, ctx.shape = states, weight.shape
+        ctx.factor = -scale / temperature
+        ctx.evaluate = evaluate
+        ctx.logit_gradients = []
+        ctx.states = states
+        ctx.shape = weight.shape
         ctx.direction = torch.empty_like(hidden) if needs_gradient else None
         result = hidden.new_empty(len(hidden), dtype=torch.float32)
         for rows in ctx.chunks:
-            result[rows], slope = evaluate(rows)
-            if slope is not None:
-                ctx.direction[rows] = slope @ matrix
-            ctx.slopes.append(slope if ctx.trains_layer and len(ctx.slopes) < KEPT_CHUNKS else None)
+            result[rows], logit_gradient = evaluate(rows)
+            if logit_gradient is not None:
+                ctx.direction[rows] = logit_gradient @ matrix
+            ctx.logit_gradients.append(
+                logit_gradient if ctx.trains_layer and len(ctx.logit_gradients) < KEPT_CHUNKS else None
+            )
         return result
 
     @staticmethod
@@ -112,13 +121,15 @@ class _ChosenLogprobs(torch.autograd.Function):
         upstream = upstream[:, None] * ctx.factor
         weight_gradient = upstream.new_zeros(ctx.shape) if ctx.needs_input_grad[1] else None
         bias_gradient = upstream.new_zeros(ctx.shape[0]) if ctx.needs_input_grad[2] else None
-        for rows, kept in zip(ctx.chunks, ctx.slopes, strict=True) if ctx.trains_layer else ():
-            slope = ctx.evaluate(rows)[1] if kept is None else kept
+        for rows, kept in zip(ctx.chunks, ctx.logit_gradients, strict=True) if ctx.trains_layer else ():
+            logit_gradient = ctx.evaluate(rows)[1] if kept is None else kept
             if weight_gradient is not None:
-                weight_gradient += slope.T @ (ctx.states[rows] * upstream[rows]).to(slope.dtype)
+                weight_gradient += logit_gradient.T @ (ctx.states[rows] * upstream[rows]).to(
+                    logit_gradient.dtype
+                )
             if bias_gradient is not None:
-                bias_gradient += slope.T @ upstream[rows, 0].to(slope.dtype)
+                bias_gradient += logit_gradient.T @ upstream[rows, 0].to(logit_gradient.dtype)
         hidden_gradient = ctx.direction * upstream
         # The graph outlives backward while anything refers to the loss; these must not.
-        ctx.evaluate = ctx.slopes = ctx.states = ctx.direction = None
+        ctx.evaluate = ctx.logit_gradients = ctx.states = ctx.direction = None
         return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, None

@@ -25,32 +25,35 @@ def choose_forward(network: Network) -> None:
     ids = rng.integers(model.get_input_embeddings().weight.shape[0], size=(2, 8), dtype=np.int32)
     ids[1, :5] = ids[0, :5]
     batch = torch.as_tensor(ids, dtype=torch.int64, device=network.device)
-    seen: list[Tensor] = []
+    stock_states: list[Tensor] = []
     body = getattr(model.base_model, "decoder", model.base_model)  # OPT calls that directly
-    hook = body.register_forward_hook(lambda *call: seen.append(call[2].last_hidden_state))
+    hook = body.register_forward_hook(lambda *call: stock_states.append(call[2].last_hidden_state))
     logits = model(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False).logits
     hook.remove()
 
     layer = model.get_output_embeddings()
-    if not seen or (layer is not None and not _close(finish_logits(layer(seen[0]), model.config), logits)):
+    if not stock_states or (
+        layer is not None and not _close(finish_logits(layer(stock_states[0]), model.config), logits)
+    ):
         raise UserError(
             f"trueup cannot reproduce the logits of this {model.config.model_type} model. "
             "Use another architecture, such as Qwen3, Llama or GPT-2."
         )
     stock = model.config._attn_implementation
     model.set_attn_implementation(IMPLEMENTATION)
-    if not (network.packed and _packing_agrees(replace(network, dtype=torch.float32), ids, seen[0])):
+    if not (network.packed and _packing_agrees(replace(network, dtype=torch.float32), ids, stock_states[0])):
         model.set_attn_implementation(stock)
         say(
             f"  {model.config.model_type} models cannot be packed, so this one runs in slower padded batches."
         )
     elif model.config.model_type in MODEL_TYPES and model.config.hidden_act == "silu":
         network.use_fast_path = _packing_agrees(
-            replace(network, dtype=torch.float32, use_fast_path=True), ids, seen[0]
+            replace(network, dtype=torch.float32, use_fast_path=True), ids, stock_states[0]
         )
 
 
 def _packing_agrees(network: Network, ids: Any, expected: Tensor) -> bool:
+    """Whether the packed forward gives the stock model's hidden states, and would on longer input too."""
     packing = pack(list(ids))
     packed = PackedAttention(packing, network.device, network.dtype)
     layers: list[LayerRules] = []
@@ -79,5 +82,5 @@ def _packing_agrees(network: Network, ids: Any, expected: Tensor) -> bool:
     )
 
 
-def _close(ours: Tensor, theirs: Tensor) -> bool:
-    return bool((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max().clamp(min=1))
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).abs().max() <= 1e-4 * expected.abs().max().clamp(min=1))

@@ -1,7 +1,7 @@
-"""A shorter way through Llama-style blocks, on the stock model's own weights.
+"""The fast path: a forward pass through Llama-style blocks that uses the stock model's weights.
 
-It leaves out casts, copies and Python calls of the stock modules and peft's layers, which matters most in a
-decoding step. `compatibility` checks this path against the stock model whenever one is loaded.
+It leaves out the casts, copies and Python calls of the stock modules and of peft's layers, which matters most
+in a decoding step. `compatibility.py` checks it against the stock model whenever a model is loaded.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,15 +38,16 @@ def read_blocks(body: Any, join: Callable[[list[Any]], Projection]) -> list[Bloc
     """The model's blocks, with `join` making a projection of each group of linear layers."""
     blocks = []
     for index, layer in enumerate(body.layers):
-        own, mlp = layer.self_attn, layer.mlp
-        window = getattr(own, "sliding_window", getattr(body.config, "sliding_window", None))
+        attention = layer.self_attn
+        mlp = layer.mlp
+        window = getattr(attention, "sliding_window", getattr(body.config, "sliding_window", None))
         blocks.append(
             Block(
-                LayerRules(index, own.scaling, window, None),
+                LayerRules(index, attention.scaling, window, None),
                 _norm(layer.input_layernorm),
-                join([own.q_proj, own.k_proj, own.v_proj]),
-                (_norm(own.q_norm), _norm(own.k_norm)) if hasattr(own, "q_norm") else None,
-                join([own.o_proj]),
+                join([attention.q_proj, attention.k_proj, attention.v_proj]),
+                (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+                join([attention.o_proj]),
                 _norm(layer.post_attention_layernorm),
                 join([mlp.gate_proj, mlp.up_proj]),
                 join([mlp.down_proj]),
@@ -61,6 +62,7 @@ def run_blocks(
     """(rows, width) last hidden states of (tokens,) ids. Without `rows`, those of all tokens."""
     hidden = body.embed_tokens(ids)
     cos, sin = (table[0, :, None] for table in body.rotary_emb(hidden, positions[None]))
+    # RoPE's rotate_half becomes a roll, with its sign folded into the sines.
     half = cos.shape[-1] // 2
     sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
     shape = (len(ids), -1, 2 * half)
@@ -82,7 +84,7 @@ def run_blocks(
 
 
 def live_projection(layers: list[Any], dtype: torch.dtype) -> Projection:
-    """Reads the layers' weights, and their adapters if those are on, so that gradients reach them."""
+    """A projection for training. It reads the weights and adapters on each call, so gradients reach them."""
     bases = [getattr(layer, "base_layer", layer) for layer in layers]
 
     def project(inputs: Tensor) -> list[Tensor]:
@@ -91,25 +93,26 @@ def live_projection(layers: list[Any], dtype: torch.dtype) -> Projection:
             F.linear(inputs, b.weight.to(dtype), None if b.bias is None else b.bias.to(dtype)) for b in bases
         ]
         if bases[0] is not layers[0] and not layers[0].disable_adapters:
-            narrowing = torch.cat([layer.lora_A["default"].weight for layer in layers]).to(dtype)
-            narrowed = F.linear(inputs, narrowing).chunk(len(layers), 1)
-            for layer, output, narrow in zip(layers, outputs, narrowed, strict=True):
-                widening = (layer.lora_B["default"].weight * layer.scaling["default"]).to(dtype)
-                output.addmm_(narrow.contiguous(), widening.T)
+            lora_a = torch.cat([layer.lora_A["default"].weight for layer in layers]).to(dtype)
+            low_rank_states = F.linear(inputs, lora_a).chunk(len(layers), 1)
+            for layer, output, states in zip(layers, outputs, low_rank_states, strict=True):
+                lora_b = (layer.lora_B["default"].weight * layer.scaling["default"]).to(dtype)
+                output.addmm_(states.contiguous(), lora_b.T)
         return outputs
 
     return project
 
 
 def _norm(module: Any) -> Norm:
-    weight, epsilon = module.weight, module.variance_epsilon
+    weight = module.weight
+    epsilon = module.variance_epsilon
     if torch.is_grad_enabled() and weight.device.type == "cpu":
         return lambda states: _RmsNorm.apply(states, weight, epsilon)
     return partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
-    """On a CPU, PyTorch differentiates RMSNorm step by step, with twice the passes and saved tensors."""
+    """RMSNorm with a closed-form gradient. On a CPU, autograd takes twice the passes and saved tensors."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one way that token sequences go through a model."""
+"""The forward pass that every stage uses: from token sequences to hidden states and log-probabilities."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -44,28 +44,29 @@ def token_logprobs(
 def next_logprobs(network: Network, hidden: Tensor, tokens: Tokens, temperature: float = 1.0) -> Tensor:
     """(tokens,) log-probabilities that each of the (tokens, width) hidden states gives its token."""
     chosen = torch.as_tensor(tokens, dtype=torch.int64, device=hidden.device)
-    if spare := -len(tokens) % network.row_multiple:
-        hidden, chosen = F.pad(hidden, (0, 0, 0, spare)), F.pad(chosen, (0, spare))
-    return chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype, network.frozen_head)[
-        : len(tokens)
-    ]
+    padding = -len(tokens) % network.row_multiple
+    if padding:
+        hidden = F.pad(hidden, (0, 0, 0, padding))
+        chosen = F.pad(chosen, (0, padding))
+    logprobs = chosen_logprobs(network.model, hidden, chosen, temperature, network.dtype, network.frozen_head)
+    return logprobs[: len(tokens)]
 
 
 @torch.no_grad()
 def infer(
     network: Network, forward: Callable[..., Tensor], sequences: Sequence[Tokens], wanted: Sequence[Indices]
 ) -> list[Tensor]:
-    """`hidden_states` or `token_logprobs` for any number of sequences, as one CPU tensor for each."""
+    """Run `hidden_states` or `token_logprobs` in micro-batches. Returns a CPU tensor for each sequence."""
     results: dict[int, Tensor] = {}
 
-    def finish() -> None:
-        left = [index for index in range(len(sequences)) if index not in results]
-        for places in split_by_budget([[sequences[i]] for i in left], network.token_budget):
-            part = [left[place] for place in places]
+    def run_remaining() -> None:
+        remaining = [index for index in range(len(sequences)) if index not in results]
+        for places in split_by_budget([[sequences[i]] for i in remaining], network.token_budget):
+            part = [remaining[place] for place in places]
             output = forward(network, [sequences[i] for i in part], [wanted[i] for i in part])
             results.update(zip(part, output.cpu().split([len(wanted[i]) for i in part]), strict=True))
 
-    retry_on_oom(network, finish)
+    retry_on_oom(network, run_remaining)
     return [results[index] for index in range(len(sequences))]
 
 
@@ -80,7 +81,7 @@ def run_packed(
     attend: Attend,
     rows: Indices | None = None,
 ) -> Tensor:
-    """(rows, width) last hidden states, where `attend` alone decides which token sees which."""
+    """(rows, width) last hidden states of one packed row. `attend` decides which token sees which."""
     body = network.model.base_model
     ids, position_ids = (torch.as_tensor(values, device=network.device) for values in (tokens, positions))
     wanted = None
@@ -99,7 +100,7 @@ def run_packed(
 
 
 def padded(sequences: Sequence[Tokens], device: torch.device, side: str) -> tuple[Tensor, Tensor]:
-    """Ids and their attention mask. The mask comes from lengths, so the padding's id never matters."""
+    """Padded ids and their attention mask. The mask comes from lengths, so the padding's id never matters."""
     rows = [torch.as_tensor(ids, dtype=torch.int64) for ids in sequences]
     ids = pad_sequence(rows, batch_first=True, padding_side=side)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)

@@ -1,4 +1,4 @@
-"""A copy of a model that only runs forward: adapters merged, weights laid out for the device."""
+"""A copy of a model for inference, with its adapters merged and its weights laid out for the device."""
 
 import copy
 import itertools
@@ -19,6 +19,8 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 
 
 class FrozenLinear(nn.Module):
+    """A linear layer without gradients. On an x86 CPU, its weight is packed ahead for oneDNN."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
@@ -40,14 +42,14 @@ class FrozenLinear(nn.Module):
 
 @torch.no_grad()
 def inference_copy(network: Network) -> Network:
-    """The network as it is now. Merging into a copy leaves the trained weights exactly as they were."""
+    """A snapshot of the network. Adapters are merged into the copy, so the trained weights do not change."""
     model = network.model
-    # What deepcopy finds in this memo it uses instead of copying.
+    # deepcopy uses the objects in its memo instead of copying, so tensors are shared and layers replaced.
     memo: dict[int, object] = {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
     memo[id(model.config)] = model.config
 
     def join(layers: list[Any]) -> Projection:
-        """One matrix for the group. The layers themselves stay out of the copy."""
+        """Fuse the layers into one matrix product. The layers themselves stay out of the copy."""
         memo.update({id(layer): nn.Identity() for layer in layers})
         weights, biases = zip(*map(merged_weight, layers), strict=True)
         bias = None if biases[0] is None else torch.cat(biases)
@@ -58,13 +60,15 @@ def inference_copy(network: Network) -> Network:
         return lambda inputs: linear.forward(inputs).split_with_sizes(widths, 1)
 
     blocks = read_blocks(model.base_model, join) if network.use_fast_path else None
-    # Other models may read their layers' weights directly.
-    if network.packed or model.config.model_type == "marian":
-        for name, module in model.named_modules():
-            taken = id(module) in memo or "lora_" in name or "base_layer" in name or name in HEADS
-            if not taken and isinstance(getattr(module, "base_layer", module), LINEAR):
-                weight, bias = merged_weight(module)
-                if module is model.get_output_embeddings():
-                    weight = head_matrix(weight, model.config, network.dtype)
-                memo[id(module)] = FrozenLinear(weight, bias, network.dtype)
+    output_layer = model.get_output_embeddings()
+    # A model on the stock forward may read its layers' weights directly, so only its output layer is frozen.
+    freezes_all = network.packed or model.config.is_encoder_decoder
+    for name, module in model.named_modules():
+        taken = id(module) in memo or "lora_" in name or "base_layer" in name or name in HEADS
+        is_linear = isinstance(getattr(module, "base_layer", module), LINEAR)
+        if is_linear and not taken and (freezes_all or module is output_layer):
+            weight, bias = merged_weight(module)
+            if module is output_layer:
+                weight = head_matrix(weight, model.config, network.dtype)
+            memo[id(module)] = FrozenLinear(weight, bias, network.dtype)
     return replace(network, model=copy.deepcopy(model, memo), adapter=None, frozen_blocks=blocks)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
@@ -21,23 +20,19 @@ from trueup.configs.errors import UserError
 from trueup.configs.schema import Precision
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.chat.template_patches import scoring_template
-from trueup.data.tokenizer import (
-    CONTINUATION_TEMPLATE,
-    PAD,
-    load_tokenizer,
-)
+from trueup.data.tokenizer import CONTINUATION_TEMPLATE, PAD, load_tokenizer
 from trueup.stages.engine.modeling.compatibility import choose_forward
 from trueup.stages.engine.modeling.network import HEADS, Network, head_of
+from trueup.stages.engine.modeling.quiet import quiet_transformers
 from trueup.stages.engine.runtime.device import pick_dtype, release_memory
-
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
 
 
 @contextmanager
 def _loading(folder: Path, kind: Any) -> Iterator[None]:
+    """Turn transformers' failures to load into one message."""
     try:
-        yield
+        with quiet_transformers():
+            yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"Cannot load {folder} with {kind.__name__}: {str(error).splitlines()[0]} "
@@ -80,9 +75,11 @@ def load_pretrained(kind: Any, folder: Path, *, new_head: bool = False, **option
     return model, tokenizer
 
 
+@quiet_transformers()
 def as_network(
     model: Any, tokenizer: Any, device: torch.device, precision: Precision, folder: Path | None = None
 ) -> Network:
+    """Move a loaded model to the device, and choose its precision and its forward pass."""
     # Eval mode throughout turns dropout off, which PPO's probability ratios need.
     model.to(device).eval()
     for name, module in list(model.named_modules()):
@@ -98,15 +95,16 @@ def as_network(
 def eos_ids_of(model: Any) -> list[int]:
     """The tokens at which transformers' `generate` would stop. A classifier has none."""
     eos = model.generation_config.eos_token_id if model.can_generate() else None
-    return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+    if eos is None:
+        return []
+    return [eos] if isinstance(eos, int) else list(eos)
 
 
 def as_translator(model: Any, tokenizer: Any, device: torch.device, precision: Precision) -> Network:
     """An encoder-decoder. It stays on the stock forward, in padded batches."""
     dtype = pick_dtype(precision, device, model.config.hidden_size)
-    if (
-        device.type == "cpu"
-    ):  # there, plain products train a quarter faster on sentences than the fused kernel
+    if device.type == "cpu":
+        # On sentences, eager attention trains a quarter faster there than the fused kernel.
         model.set_attn_implementation("eager")
     return Network(model.to(device).eval(), ChatCodec(tokenizer), dtype)
 
@@ -146,9 +144,11 @@ def new_reward_model(folder: Path, device: torch.device, precision: Precision) -
     return as_network(model, tokenizer, device, precision, folder)
 
 
+@quiet_transformers()
 def save_model(network: Network, folder: Path) -> None:
     """Write a folder that plain transformers loads. Adapters must have been merged."""
-    model, codec = network.model, network.codec
+    model = network.model
+    codec = network.codec
     model.config.use_cache = True
     if model.can_generate():
         # Made anew, so that no top-k or repetition penalty is inherited that training never used.
@@ -165,6 +165,7 @@ def save_model(network: Network, folder: Path) -> None:
     codec.tokenizer.chat_template = template
 
 
+@quiet_transformers()
 def save_plain(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write a classifier or a translator, which reads plain text and has no template."""
     model.save_pretrained(folder)
@@ -172,7 +173,9 @@ def save_plain(model: Any, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
+@quiet_transformers()
 def fit_embeddings(model: Any, tokenizer: Any) -> None:
+    """Give the model an embedding for each of the tokenizer's tokens. New ones start at the mean."""
     known = model.get_input_embeddings().weight.shape[0]
     if len(tokenizer) > known:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

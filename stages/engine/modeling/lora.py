@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+lazy from peft import LoraConfig, get_peft_model
 
 from trueup.stages.engine.modeling.chunked_logprobs import head_matrix
 from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.modeling.quiet import quiet_transformers
 from trueup.stages.engine.runtime.device import release_memory
 
 LINEAR = (nn.Linear, Conv1D)
@@ -17,39 +19,41 @@ LINEAR = (nn.Linear, Conv1D)
 
 def add_adapters(network: Network, rank: int, new_tokens: Sequence[int] = ()) -> None:
     """Freeze the model and put adapters on its linear layers. The rows of `new_tokens` are trained too."""
-    from peft import LoraConfig, get_peft_model
-
     model = network.model
     names = {module: name for name, module in model.named_modules()}
     layers = [module for module in model.base_model.modules() if isinstance(module, LINEAR)]
-    rows = [model.get_input_embeddings()]
-    if new_tokens and model.get_output_embeddings().weight is not rows[0].weight:
-        rows.append(model.get_output_embeddings())
+    embeddings = [model.get_input_embeddings()]
+    if new_tokens and model.get_output_embeddings().weight is not embeddings[0].weight:
+        embeddings.append(model.get_output_embeddings())
     config = LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
         target_modules=[names[layer] for layer in layers],
         fan_in_fan_out=isinstance(layers[0], Conv1D),
-        trainable_token_indices={names[layer]: list(new_tokens) for layer in rows} if new_tokens else None,
+        trainable_token_indices={names[layer]: list(new_tokens) for layer in embeddings}
+        if new_tokens
+        else None,
         task_type="CAUSAL_LM" if model.can_generate() else None,
     )
     network.adapter = get_peft_model(model, config).eval()
     # Frozen weights need no fp32 copy while training. `merge_adapters` reads the exact ones again.
     for layer in layers:
         layer.weight.data = layer.weight.data.to(network.dtype)
-    if (head := model.get_output_embeddings()) is not None and not new_tokens:
+    head = model.get_output_embeddings()
+    if head is not None and not new_tokens:
         network.frozen_head = head_matrix(head.weight, model.config, network.dtype)
     release_memory()
 
 
 def save_adapter(network: Network, folder: Path, base: str) -> None:
-    """`base` is a hub name or a folder. Of a folder only the name is kept, since adapters get handed on."""
+    """Save a PEFT adapter for `base`, a hub name or a folder. A folder's path is left out, as private."""
     public = Path(base).name if Path(base).is_absolute() else base
     network.adapter.peft_config["default"].base_model_name_or_path = public
     network.adapter.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form
 
 
+@quiet_transformers()
 def merge_adapters(network: Network) -> None:
     """Fold the adapters into the fp32 weights for good, so that the model is a stock one again."""
     if network.adapter is None:

@@ -19,7 +19,7 @@ def max_positions_of(config: Any) -> int:
 
 
 def head_name(model: Any) -> str:
-    """Of a classifier's linear head."""
+    """The attribute that holds a classifier's linear head."""
     return next(name for name in HEADS if hasattr(model, name))
 
 
@@ -36,13 +36,15 @@ class Allowance:
 
 @dataclass
 class Network:
+    """A model on its device, with its tokenizer, its precision and the forward pass chosen for it."""
+
     model: Any
     codec: ChatCodec
-    dtype: torch.dtype  # of matrix products
+    dtype: torch.dtype  # the type of matrix products
     folder: Path | None = None  # where the weights came from
     adapter: Any = None  # the PeftModel around `model`, whose layers it has changed in place
-    use_fast_path: bool = False  # run through `blocks` instead of the stock modules
-    frozen_blocks: list[Block] | None = None
+    use_fast_path: bool = False  # run through `fast_llama.py` instead of the stock modules
+    frozen_blocks: list[Block] | None = None  # the fast path's fused weights, in an inference copy
     frozen_head: torch.Tensor | None = None  # the output layer's weight in `dtype`, while adapters train
     allowance: Allowance = field(default_factory=Allowance)
 
@@ -52,11 +54,12 @@ class Network:
 
     @property
     def packed(self) -> bool:
+        """Whether batches are packed into one row. Otherwise they are padded."""
         return bool(self.model.config._attn_implementation == IMPLEMENTATION)
 
     @property
     def use_cuda_graphs(self) -> bool:
-        """Whether decoding steps are CUDA graphs. Only of our own blocks is it known that they allow it."""
+        """Whether decoding steps are CUDA graphs. Only the fast path is known to allow that."""
         return self.device.type == "cuda" and self.use_fast_path
 
     @property
@@ -65,7 +68,7 @@ class Network:
 
     @property
     def parameter_count(self) -> int:
-        """Parameters, adapters aside."""
+        """The number of parameters, without those of adapters."""
         return sum(weight.numel() for name, weight in self.model.named_parameters() if "lora_" not in name)
 
     @property
@@ -91,22 +94,23 @@ class Network:
 
     @property
     def activation_bytes(self) -> int:
-        """For one token and layer. Training keeps some 30 fp32 values for each unit of width."""
+        """Bytes for one token in one layer. Training keeps some 30 fp32 values for each hidden unit."""
         return 120 * self.hidden_size
 
     @property
     def token_budget(self) -> int:
-        """Tokens per forward."""
+        """The most tokens in one micro-batch."""
         return self.budget_for(self.model.config.num_hidden_layers)
 
     def budget_for(self, layers: int) -> int:
         per_token = self.activation_bytes * layers
-        usual = min(max(self.memory_budget // per_token, 256), 4096 if self.device.type == "cpu" else 65536)
+        most = 4096 if self.device.type == "cpu" else 65536
+        usual = min(max(self.memory_budget // per_token, 256), most)
         return max(int(usual * self.allowance.share), 1)
 
     @property
     def row_multiple(self) -> int:
-        """bf16 kernels are generated for each new shape, so it pays to pad to few shapes."""
+        """Token counts are padded to a multiple of this, since a bf16 kernel is generated for each shape."""
         return 32 if self.dtype == torch.bfloat16 else 1
 
     def autocast(self) -> torch.autocast:

@@ -1,5 +1,6 @@
-"""Sequences laid end to end, each shared prefix once, and batches cut to a token budget."""
+"""Packing sequences end to end, with each shared prefix once, and cutting batches to a token budget."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Packing:
-    """A flattened prefix tree. `tokens[places[i]]` is sequence i, which borrows `shared[i]` tokens."""
+    """A flattened prefix tree. `tokens[places[i]]` is sequence i, whose first `shared[i]` are shared."""
 
     tokens: Indices
     positions: Indices
@@ -21,7 +22,12 @@ class Packing:
     shared: list[int]
 
 
+def round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
 def common_prefix(first: Tokens, second: Tokens) -> int:
+    """The number of tokens with which both sequences start."""
     length = min(len(first), len(second))
     differs = np.flatnonzero(first[:length] != second[:length])
     return int(differs[0]) if len(differs) else length
@@ -31,16 +37,18 @@ def pack(sequences: Sequence[Tokens], multiple: int = 1) -> Packing:
     """Pack the sequences, with unused tokens at the end to make the total a `multiple`."""
     places = [np.empty(0, np.int64)] * len(sequences)
     shared = [0] * len(sequences)
-    total, previous = 0, None
+    total = 0
+    previous = None
     # In sorted order, a sequence shares its longest prefix with the one just before it.
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
         if previous is not None:
             shared[index] = common_prefix(sequences[previous], sequences[index])
             places[index] = places[previous][: shared[index]]
-        own = len(sequences[index]) - shared[index]
-        places[index] = np.concatenate([places[index], np.arange(total, total + own)])
-        total, previous = total + own, index
-    tokens, positions = np.zeros((2, -(-total // multiple) * multiple), np.int64)
+        added = len(sequences[index]) - shared[index]
+        places[index] = np.concatenate([places[index], np.arange(total, total + added)])
+        total += added
+        previous = index
+    tokens, positions = np.zeros((2, round_up(total, multiple)), np.int64)
     for sequence, place in zip(sequences, places, strict=True):
         tokens[place] = sequence
         positions[place] = np.arange(len(place))
@@ -50,7 +58,7 @@ def pack(sequences: Sequence[Tokens], multiple: int = 1) -> Packing:
 def split_by_budget(
     items: Sequence[Sequence[Tokens]], budget: int, parts_multiple: int = 1
 ) -> list[list[int]]:
-    """Indices of the items, in parts of about equal packed size that keep near `budget` tokens.
+    """Split the items' indices into micro-batches of about equal packed size, each near `budget` tokens.
 
     An item is the sequences that must stay together. The number of parts is a multiple of
     `parts_multiple`, so some may be empty.
@@ -65,9 +73,10 @@ def split_by_budget(
             previous = sequence
         costs.append(cost)
     total = max(sum(costs), 1)
-    count = -(-total // (budget * parts_multiple)) * parts_multiple
+    count = round_up(math.ceil(total / budget), parts_multiple)
     parts: list[list[int]] = [[] for _ in range(count)]
     for index, cost, end in zip(order, costs, np.cumsum(costs), strict=True):
-        parts[min(int((end - cost / 2) * count / total), count - 1)].append(index)
+        middle = end - cost / 2
+        parts[min(int(middle * count / total), count - 1)].append(index)
     filled = [part for part in parts if part]
     return filled + [[] for _ in range(-len(filled) % parts_multiple)]

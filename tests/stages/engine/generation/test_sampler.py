@@ -8,7 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from trueup.stages.engine.alignment.answers import whole_ids
 from trueup.stages.engine.generation import kv_cache
 from trueup.stages.engine.generation import sampler as sampler_module
 from trueup.stages.engine.generation.sampler import Request, Sampler, sample_tokens
@@ -38,7 +37,7 @@ def test_greedy_sampling_matches_generate(architecture, rows, monkeypatch):
             eos_token_id=stops,
             pad_token_id=3,
         )
-        assert whole_ids(reply).tolist() == expected[0].tolist()
+        assert reply.token_ids.tolist() == expected[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -56,7 +55,7 @@ def test_sampling_and_scoring_use_one_distribution_whatever_the_checkpoint_says(
     weights = {name: weight.clone() for name, weight in network.model.state_dict().items()}
 
     replies = Sampler(network).generate(requests(0.7))
-    sequences = [whole_ids(reply) for reply in replies]
+    sequences = [reply.token_ids for reply in replies]
     targets = [np.arange(len(r.request.prompt), len(ids)) for r, ids in zip(replies, sequences, strict=True)]
     scored = infer(network, lambda *call: token_logprobs(*call, 0.7), sequences, targets)
     assert_close([torch.tensor(reply.logprobs) for reply in replies], scored, atol=1e-4, rtol=0)

@@ -81,7 +81,7 @@ def test_bf16_stays_close_and_gives_fp32_gradients():
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_bf16_stays_close_when_all_logits_are_far_from_zero_as_in_gpt2(lora):
-    exact, rounded = (tiny.network("gpt2", own, tie_word_embeddings=False) for own in ("fp32", "bf16"))
+    exact, rounded = (tiny.network("gpt2", dtype, tie_word_embeddings=False) for dtype in ("fp32", "bf16"))
     for network in (exact, rounded):
         network.model.transformer.ln_f.bias.data[0] = 10
         network.model.lm_head.weight.data[:, 0] = -20
