@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import GENERATE, PRECISIONS, Bench, Sides, describe
-from measure import Measurement, Settings, evaluate, run_stage, sweep, trueup
+from measure import Measurement, Settings, evaluate, run_json, run_stage, sweep
 
 from trueup.configs.recipe import sources_in
 from trueup.data.formats.labelled import LabelledText, read_labelled_texts
@@ -28,10 +28,12 @@ def finetune(bench: Bench, lm_weight: float) -> Sides:
     random.Random(0).shuffle(cases)  # a file may be sorted by class
     train, held_out = cases[: bench.records], cases[bench.records :][:HELD_OUT]
     data, test = (
-        _write(bench, name, own, "text", "label") for name, own in (("train", train), ("test", held_out))
+        _write(bench, name, part, "text", "label") for name, part in (("train", train), ("test", held_out))
     )
-    own = {"data": data, "epochs": 1, "lora": True, "learning_rate": 6e-4, "lm_weight": lm_weight}
-    settings = {"model": bench.given_model, "held_out": 0} | {f"finetune.{key}": own[key] for key in own}
+    keys = {"data": data, "epochs": 1, "lora": True, "learning_rate": 6e-4, "lm_weight": lm_weight}
+    settings = {"model": bench.given_model, "held_out": 0} | {
+        f"finetune.{key}": value for key, value in keys.items()
+    }
     start, task = _untrained(bench, "finetune", settings), task_of(train, None)
     encoded = zip(encode_task_inputs(task, train, load_tokenizer(start)), train, strict=True)
     rows = [{"input_ids": ids.tolist(), "labels": task.target(case)} for (ids,), case in encoded]
@@ -55,7 +57,7 @@ def translate(bench: Bench) -> Sides:
     cases = _parallel(bench)
     train, held_out = cases[HELD_OUT:], cases[:HELD_OUT]
     data, test = (
-        _write(bench, name, own, "source", "target") for name, own in (("train", train), ("test", held_out))
+        _write(bench, name, part, "source", "target") for name, part in (("train", train), ("test", held_out))
     )
     settings = {"translate.data": data, "held_out": 0}
     start = _untrained(bench, "translate", settings)
@@ -119,10 +121,10 @@ def _writing(
     best = sweep(lambda trial: bench.peer(name, job | trial).seconds, choices)
 
     def ours() -> Measurement:
-        arguments = ("eval", job["model"], "--task", "translation", "--data", test, *options, "--json")
-        output, wall, memory = trueup(*arguments)
-        result = json.loads(output)
-        return Measurement(result["seconds"], wall, memory, {"chrF": result["chrf"]})
+        result, measurement = run_json(
+            "eval", job["model"], "--task", "translation", "--data", test, *options
+        )
+        return replace(measurement, quality={"chrF": result["chrf"]})
 
     def peer() -> Measurement:
         measurement = bench.peer(name, job | best)

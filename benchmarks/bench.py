@@ -32,8 +32,8 @@ DEVICE = pick_device("auto")
 @dataclass
 class Bench:
     given_model: str
-    pairs: Path
-    text: Path
+    pairs: Path | None
+    text: Path | None
     records: int
     batch: int
     lengths: tuple[int, int]  # of the conversations used, in tokens
@@ -110,14 +110,14 @@ class Bench:
         return self.write(f"prompts-{len(examples)}", rows)
 
     def supervised(self, stage: str, examples: list[Example], rate: float) -> Settings:
-        own = {
+        keys = {
             "data": self.write_pairs(examples),
             "epochs": 1,
             "batch_size": self.batch,
             "learning_rate": rate,
             "lora": True,
         }
-        settings = {f"{stage}.{key}": value for key, value in own.items()}
+        settings = {f"{stage}.{key}": value for key, value in keys.items()}
         return settings | {"model": self.model, "held_out": 0, "reward.calibration_prompts": 0}
 
     def peer(self, job: str, settings: Settings) -> Measurement:

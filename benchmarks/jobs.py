@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from bench import DEVICE, GENERATE, NEW_TOKENS, PRECISIONS, Bench, Sides, describe, flops_of
-from measure import Measurement, Settings, run_script, run_stage, sweep, trueup
+from measure import Measurement, Settings, run_json, run_script, run_stage, sweep, trueup
 
 from trueup.data.corpus.corpus import Corpus
 from trueup.data.corpus.token_windows import corpus_windows
@@ -119,10 +119,13 @@ def ppo(bench: Bench, samples: int = 1) -> Sides:
         return bench.peer("ppo", job | {"new_tokens": NEW_TOKENS, "rate": 1e-4} | settings)
 
     def ours() -> Measurement:
-        own = {"data": bench.write_pairs(examples), "reward": bench.reward_model}
-        own |= {"steps": 1, "epochs": 1, "batch_size": batch, "samples_per_prompt": samples}
-        own |= {"max_new_tokens": NEW_TOKENS, "learning_rate": 1e-4, "guard": False}  # the peer has none
-        settings = {f"ppo.{key}": value for key, value in own.items()} | {"model": bench.model, "held_out": 0}
+        keys = {"data": bench.write_pairs(examples), "reward": bench.reward_model}
+        keys |= {"steps": 1, "epochs": 1, "batch_size": batch, "samples_per_prompt": samples}
+        keys |= {"max_new_tokens": NEW_TOKENS, "learning_rate": 1e-4, "guard": False}  # the peer has none
+        settings = {f"ppo.{key}": value for key, value in keys.items()} | {
+            "model": bench.model,
+            "held_out": 0,
+        }
         measurement = run_stage("ppo", settings, bench.work / "ours")
         sampled = batch * json.loads((bench.work / "ours/ppo/metrics.jsonl").read_bytes())["length"]
         read = distinct_tokens(bench.codec.encode_prompt(example.prompt) for example in examples) + sampled
@@ -203,8 +206,8 @@ def score(bench: Bench) -> Sides:
     best = sweep(lambda settings: bench.peer("score", job | settings).seconds, choices)
 
     def ours() -> Measurement:
-        output, wall, memory = trueup("score", job["model"], "--data", job["data"], "--json")
-        return Measurement(json.loads(output)["seconds"], wall, memory, flops=pair_flops(bench))
+        _, measurement = run_json("score", job["model"], "--data", job["data"])
+        return replace(measurement, flops=pair_flops(bench))
 
     return {"trueup": ours, f"pipeline ({describe(best)})": partial(bench.peer, "score", job | best)}
 

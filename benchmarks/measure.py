@@ -57,8 +57,15 @@ def run_stage(
     return Measurement(metrics["train_seconds"], wall, memory)
 
 
+def run_json(*arguments: object) -> tuple[dict[str, Any], Measurement]:
+    """Run a trueup command with --json. Returns its result, and a measurement of the time that it reports."""
+    output, wall, memory = trueup(*arguments, "--json")
+    result = json.loads(output)
+    return result, Measurement(result["seconds"], wall, memory)
+
+
 def evaluate(model: Path, task: str, data: Path, *options: object) -> dict[str, float]:
-    return dict(json.loads(trueup("eval", model, "--task", task, "--data", data, *options, "--json")[0]))
+    return run_json("eval", model, "--task", task, "--data", data, *options)[0]
 
 
 def run_script(script: str, job: str, settings: Settings, python: str = sys.executable) -> Measurement:

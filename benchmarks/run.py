@@ -104,7 +104,9 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    lacking = {job: [own for own in NEEDS.get(job, ["pairs"]) if not getattr(options, own)] for job in JOBS}
+    lacking = {
+        job: [name for name in NEEDS.get(job, ["pairs"]) if not getattr(options, name)] for job in JOBS
+    }
     chosen = options.jobs or [job for job in JOBS if not lacking[job]]
     for job in filter(lacking.get, chosen):
         parser.error(f"{job} needs --{lacking[job][0]}")
