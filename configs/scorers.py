@@ -1,53 +1,97 @@
-"""The ways in which a recipe names a scorer."""
+"""How a recipe names a scorer, and the one parser of such a name.
+
+| Name | Scorer |
+|---|---|
+| `rewards.py:function` | A reward function in a Python file |
+| `chat:MODEL` | A chat model as an LLM judge, run in this process |
+| `chat:MODEL@URL` | An LLM judge behind an OpenAI-compatible API |
+| `run:reward` | The reward model that this run trains |
+| anything else | A reward model or classifier, as a folder or a hub name |
+"""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from trueup.configs.sources import Section, shape_of
 
-OWN_REWARD = "run:reward"  # the run's reward model
+OWN_REWARD = "run:reward"  # The plan replaces this name with the folder of the run's reward model.
 CHAT = "chat:"
+
+
+@dataclass(frozen=True)
+class ScorerName:
+    """The parts of a scorer's name."""
+
+    kind: Literal["function", "chat_judge", "model"]
+    source: str  # A function's file, or a model's folder or name.
+    function: str = ""  # The function's name in that file.
+    url: str | None = None  # The API of a chat judge that runs on a server.
+
+    @property
+    def local_path(self) -> Path | None:
+        """Where the source is if it is on this disk. None for a judge on a server."""
+        return None if self.url else Path(self.source)
+
+
+def parse_scorer(name: str) -> ScorerName:
+    """Split a scorer's name into its parts, without looking at the disk."""
+    # A judge is tried first, because its URL can look like a function's name: http://host.py:8000.
+    judge = re.fullmatch(rf"{CHAT}(?P<model>.+?)(?:@(?P<url>https?://.+))?", name)
+    if judge:
+        return ScorerName("chat_judge", judge["model"], url=judge["url"])
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return ScorerName("function", file, function=function)
+    return ScorerName("model", name)
 
 
 def split_function(scorer: str) -> tuple[Path, str] | None:
     """The file and name in `file.py:function`, or None for any other scorer."""
-    file, _, name = scorer.rpartition(":")
-    return (Path(file), name) if file.endswith(".py") else None
+    name = parse_scorer(scorer)
+    return (Path(name.source), name.function) if name.kind == "function" else None
 
 
 def split_chat(scorer: str) -> tuple[str, str | None] | None:
     """The model and address in `chat:MODEL` or `chat:MODEL@URL`, or None for any other scorer."""
-    match = re.fullmatch(rf"{CHAT}(.+?)(?:@(https?://.+))?", scorer)
-    return (match[1], match[2]) if match else None
+    name = parse_scorer(scorer)
+    return (name.source, name.url) if name.kind == "chat_judge" else None
 
 
-def _without_secrets(scorer: str) -> str:
-    _, url = split_chat(scorer) or (None, None)
-    if url and ("@" in urlsplit(url).netloc or urlsplit(url).query):
+def _refuse_key_in_url(name: str) -> str:
+    """The recipe is saved in the run folder, so a judge's URL may have no password and no query."""
+    url = urlsplit(parse_scorer(name).url or "")
+    if "@" in url.netloc or url.query:
         raise ValueError("the run folder would keep a key in the URL; put it in TRUEUP_JUDGE_API_KEY")
-    return scorer
+    return name
 
 
-Name = Annotated[str, AfterValidator(_without_secrets)]
+_CheckedName = Annotated[str, AfterValidator(_refuse_key_in_url)]
 
 
 class Term(Section):
-    path: Name
+    """One scorer in a weighted sum of scorers."""
+
+    path: _CheckedName
     weight: float = 1.0
-    question: str | None = None  # for a chat judge
+    question: str | None = None  # What a chat judge is asked about two answers.
 
 
-_Name = Annotated[Name, Tag("name")]
+# A key such as ppo.reward takes a name, a mapping of the fields of Term, or a list of those.
+_Name = Annotated[_CheckedName, Tag("name")]
 _Entry = Annotated[Term, Tag("entry")]
-_List = Annotated[list[Annotated[_Name | _Entry, Discriminator(shape_of)]], Field(min_length=1), Tag("list")]
+_NameOrEntry = Annotated[_Name | _Entry, Discriminator(shape_of)]
+_List = Annotated[list[_NameOrEntry], Field(min_length=1), Tag("list")]
 Scoring = Annotated[_Name | _Entry | _List, Discriminator(shape_of)]
 
 
 def terms_of(scoring: Scoring | None) -> list[Term]:
-    """The scorers whose weighted sum is meant."""
-    entries = scoring if isinstance(scoring, list) else [scoring] if scoring else []
+    """The value of a scorer key as the terms of a weighted sum. An unset key has no terms."""
+    if not scoring:
+        return []
+    entries = scoring if isinstance(scoring, list) else [scoring]
     return [Term(path=entry) if isinstance(entry, str) else entry for entry in entries]

@@ -1,44 +1,65 @@
-"""How close written texts are to their references."""
+"""How close generated texts are to their references: BLEU, chrF, ROUGE and exact match."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from trueup.stages.engine.statistics import ci_half_width
+lazy from sacrebleu.metrics import BLEU, CHRF
+
+from trueup.stages.engine.statistics import accuracy_metrics
+
+ENGLISH_ARTICLES = ("a", "an", "the")
 
 
-def translation_scores(written: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-    """sacreBLEU's defaults. chrF counts characters, which suits Korean: its words carry their particles."""
-    from sacrebleu.metrics import BLEU, CHRF
+def translation_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+    """BLEU and chrF, with sacreBLEU's defaults.
 
-    metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}
-    return {name: own.corpus_score(written, [references]).score for name, own in metrics.items()}
-
-
-def summary_scores(written: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-    """ROUGE's F-measure of words and of pairs of words, without stemming, in any script."""
-
-    def shared(ours: Counter[Any], theirs: Counter[Any]) -> float:
-        return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
-
-    pairs = [(_words(ours), _words(theirs)) for ours, theirs in zip(written, references, strict=True)]
+    chrF compares characters, which suits Korean, where particles are attached to words.
+    """
     return {
-        "rouge_1": fmean(shared(*map(Counter, pair)) for pair in pairs),
-        "rouge_2": fmean(shared(*(Counter(itertools.pairwise(own)) for own in pair)) for pair in pairs),
+        # `force` only silences the warning about text that looks tokenised already.
+        "bleu": BLEU(force=True).corpus_score(predictions, [references]).score,
+        "chrf": CHRF().corpus_score(predictions, [references]).score,
     }
 
 
-def answer_scores(written: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-    """Exact match, but for case, punctuation and English articles."""
-    ours, theirs = (
-        [[word for word in _words(text) if word not in ("a", "an", "the")] or text for text in own]
-        for own in (written, references)
-    )
-    right = [float(first == second) for first, second in zip(ours, theirs, strict=True)]
-    return {"accuracy": fmean(right), "accuracy_margin": ci_half_width([[own] for own in right])}
+def summary_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+    """The F1 of ROUGE-1 and ROUGE-2, without stemming, for text in any script."""
+    unigram_scores = []
+    bigram_scores = []
+    for prediction, reference in zip(predictions, references, strict=True):
+        predicted_words = _words(prediction)
+        reference_words = _words(reference)
+        unigram_scores.append(_overlap_f1(predicted_words, reference_words))
+        bigram_scores.append(
+            _overlap_f1(itertools.pairwise(predicted_words), itertools.pairwise(reference_words))
+        )
+    return {"rouge_1": fmean(unigram_scores), "rouge_2": fmean(bigram_scores)}
+
+
+def answer_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+    """Exact-match accuracy, ignoring case, punctuation and English articles."""
+    correct = [
+        _normalize_answer(prediction) == _normalize_answer(reference)
+        for prediction, reference in zip(predictions, references, strict=True)
+    ]
+    return accuracy_metrics(correct)
+
+
+def _overlap_f1(predicted: Iterable[Hashable], reference: Iterable[Hashable]) -> float:
+    predicted_counts = Counter(predicted)
+    reference_counts = Counter(reference)
+    overlap = (predicted_counts & reference_counts).total()
+    return 2 * overlap / max(predicted_counts.total() + reference_counts.total(), 1)
+
+
+def _normalize_answer(text: str) -> list[str] | str:
+    """The words that count. An answer with none, such as "A" or "+", is compared as it is written."""
+    words = [word for word in _words(text) if word not in ENGLISH_ARTICLES]
+    return words or text
 
 
 def _words(text: str) -> list[str]:

@@ -1,24 +1,21 @@
-"""The one scorer interface: answers to a prompt in, a number for each out. Only a model needs torch."""
+"""The one scorer interface: a weighted sum of reward models, reward functions and chat judges."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-from trueup.configs.schema import Precision
-from trueup.configs.scorers import Term, split_chat, split_function
 from trueup.data.types import Conversation, Record
-from trueup.stages.engine.runtime.hub import model_folder
-from trueup.stages.engine.scorers.function import Function, load_function
-from trueup.stages.engine.scorers.llm_judge import ChatJudge, ask_server
+from trueup.stages.engine.scorers.function import RewardFunction
+from trueup.stages.engine.scorers.llm_judge import ChatJudge
+lazy from trueup.stages.engine.scorers.loading import open_scorer as open_scorer
 
-if TYPE_CHECKING:
-    import torch
+# The callable stands for RewardModel and Classifier, which are not named so that torch is not imported.
+type ScorerPart = ChatJudge | RewardFunction | Callable[[list[Conversation]], list[float]]
 
 
 @dataclass(frozen=True)
 class Group:
-    """Conversations that differ in their last turn only, and the record that their prompt came from."""
+    """The answers to one prompt, each as a whole conversation, and the record that the prompt came from."""
 
     conversations: list[Conversation]
     record: Record | None = None
@@ -26,54 +23,39 @@ class Group:
 
 @dataclass(frozen=True)
 class Scorer:
-    """A weighted sum of models, functions and chat judges."""
+    """A weighted sum of scorers. A single scorer is a sum with one part."""
 
-    parts: list[tuple[float, ChatJudge | Callable[[list[Conversation]], list[float]]]]
+    parts: list[tuple[float, ScorerPart]]  # Each part comes after its weight.
 
     @property
     def compares(self) -> bool:
-        """Whether an answer's score depends on the others in its group."""
+        """Whether an answer's score depends on the other answers in its group, as a chat judge's does."""
         return any(isinstance(part, ChatJudge) for _, part in self.parts)
 
     @property
     def takes_record(self) -> bool:
         """Whether an answer's score depends on the other columns of its prompt's record."""
-        return any(isinstance(part, Function) and part.takes_record for _, part in self.parts)
+        return any(isinstance(part, RewardFunction) and part.takes_record for _, part in self.parts)
 
     def __call__(self, groups: Sequence[Group]) -> list[list[float]]:
-        flat = [turns for group in groups for turns in group.conversations]
-        totals = [0.0] * len(flat)
-        for weight, part in self.parts if flat else ():
-            if isinstance(part, ChatJudge):
-                scores = part.compare([group.conversations for group in groups])
-            elif isinstance(part, Function):
-                scores = part(flat, [group.record or {} for group in groups for _ in group.conversations])
-            else:
-                scores = part(flat)
+        """For each group, the score of each of its answers."""
+        group_sizes = [len(group.conversations) for group in groups]
+        if not any(group_sizes):
+            return [[] for _ in groups]
+        totals = [0.0] * sum(group_sizes)
+        for weight, part in self.parts:
+            scores = _score_with(part, groups)
             totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
         remaining = iter(totals)
-        return [list(itertools.islice(remaining, len(group.conversations))) for group in groups]
+        return [list(itertools.islice(remaining, size)) for size in group_sizes]
 
 
-def open_scorer(
-    terms: Sequence[Term], device: torch.device | None = None, precision: Precision = "auto"
-) -> Scorer:
-    """Without a device, a model goes on the best one."""
-
-    def load(term: Term) -> Any:
-        if split_function(term.path):
-            return load_function(term.path)
-        chat = split_chat(term.path)
-        name, url = chat or (term.path, None)
-        if url:
-            return ChatJudge(ask_server(name, url), term.question)
-        folder = model_folder(name, "scorer")
-        from trueup.stages.engine.runtime.device import pick_device
-        from trueup.stages.engine.scorers.models import ask_model, load_scorer
-
-        place = device or pick_device("auto")
-        if chat:
-            return ChatJudge(ask_model(folder, place, precision), term.question)
-        return load_scorer(folder, place, precision)
-
-    return Scorer([(term.weight, load(term)) for term in terms])
+def _score_with(part: ScorerPart, groups: Sequence[Group]) -> list[float]:
+    """One part's scores for the answers of all groups, as a flat list."""
+    if isinstance(part, ChatJudge):
+        return part.compare([group.conversations for group in groups])
+    conversations = [conversation for group in groups for conversation in group.conversations]
+    if isinstance(part, RewardFunction):
+        records = [group.record or {} for group in groups for _ in group.conversations]
+        return part(conversations, records)
+    return part(conversations)

@@ -1,4 +1,4 @@
-"""Scorers that are a user's Python function."""
+"""Reward functions: scorers that are a user's Python function, named as `file.py:function`."""
 
 import annotationlib
 import copy
@@ -13,38 +13,40 @@ from types import ModuleType
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.configs.scorers import split_function
+from trueup.configs.scorers import parse_scorer
 from trueup.data.types import Conversation, Record
 from trueup.stages.engine.runtime.setbacks import ScorerFailure
-from trueup.stages.engine.scorers.imports import Code, read_code
-from trueup.stages.engine.scorers.isolation import Importer
+from trueup.stages.engine.scorers.imports import ScorerCode, read_code
+from trueup.stages.engine.scorers.isolation import ScorerImporter
 
-# By path. A file is run once, however many stages name it, and again when it or an import has changed.
-_loaded: dict[Path, tuple[Importer, ModuleType]] = {}
+# The files that have been run, by path. A file may load a model, so it runs once however many stages name
+# it. It runs again only after it, or a local module that it imports, has changed.
+_loaded_files: dict[Path, tuple[ScorerImporter, ModuleType]] = {}
 
 
 @dataclass(frozen=True)
-class Function:
-    """A user's function, with its results checked."""
+class RewardFunction:
+    """A user's function, called on copies of its arguments and with its result checked."""
 
     name: str
     function: Callable[..., Any]
-    importer: Importer
+    importer: ScorerImporter
 
     @property
     def takes_record(self) -> bool:
-        """Whether the function asks for the record that each prompt came from."""
-        # As strings, because an annotation may name something that is imported only for type checking.
+        """Whether the function has a `record` parameter, for the record that each prompt came from."""
+        # Annotations stay strings, because one may name something that is imported only for type checking.
         signature = inspect.signature(self.function, annotation_format=annotationlib.Format.STRING)
         return "record" in signature.parameters
 
     def __call__(self, conversations: list[Conversation], records: list[Record] | None = None) -> list[float]:
-        with _running(self.name, self.importer):
-            extra = {}
+        """The score of each conversation."""
+        with _running_user_code(self.name, self.importer):
+            keywords = {}
             if self.takes_record:
-                extra["record"] = copy.deepcopy(records or [{} for _ in conversations])
-            result = self.function(copy.deepcopy(conversations), **extra)
-            if isinstance(result, Iterator):  # a generator's code runs only now
+                keywords["record"] = copy.deepcopy(records or [{} for _ in conversations])
+            result = self.function(copy.deepcopy(conversations), **keywords)
+            if isinstance(result, Iterator):  # A generator's code runs only when it is consumed.
                 result = list(result)
         scores = _as_numbers(result)
         if len(scores) != len(conversations) or not all(map(math.isfinite, scores)):
@@ -55,27 +57,37 @@ class Function:
         return scores
 
 
-def load_function(name: str) -> Function:
-    """The function in `file.py:function`."""
-    path, function_name = split_function(name) or (Path(name), "")
+def load_function(name: str) -> RewardFunction:
+    """Load the reward function that is named as `file.py:function`."""
+    parsed = parse_scorer(name)
+    path = Path(parsed.source)
     if not path.is_file():
         raise UserError(f"The scorer's file {path} does not exist. Check the path in '{name}'.")
-    code = read_code(path)
-    if code.path not in _loaded or _loaded[code.path][0].code != code:
-        importer = Importer(code)
-        with _running(name, importer):
-            _loaded[code.path] = (importer, importer.run_file())
-    importer, module = _loaded[code.path]
-    with _running(name, importer):  # the name may be a lazy import
-        function = getattr(module, function_name, None)
+    importer, module = _run_file_once(name, path)
+    with _running_user_code(name, importer):  # If the attribute is a lazy import, reading it runs code.
+        function = getattr(module, parsed.function, None)
     if not callable(function):
-        raise UserError(f"{path} defines no function '{function_name}'. Name one as {path.name}:function.")
-    return Function(name, function, importer)
+        raise UserError(f"{path} defines no function '{parsed.function}'. Name one as {path.name}:function.")
+    return RewardFunction(name, function, importer)
+
+
+def _run_file_once(name: str, path: Path) -> tuple[ScorerImporter, ModuleType]:
+    code = read_code(path)
+    if code.path in _loaded_files:
+        importer, module = _loaded_files[code.path]
+        if importer.code == code:
+            return importer, module
+    importer = ScorerImporter(code)
+    with _running_user_code(name, importer):
+        module = importer.run_file()
+    _loaded_files[code.path] = (importer, module)
+    return importer, module
 
 
 def _as_numbers(result: Any) -> list[float]:
-    """The scores in what a function returned, or none if it is not a sequence of numbers."""
-    if isinstance(result, Mapping | Set | str | bytes):  # their keys or characters might pass for scores
+    """The scores that a function returned, or an empty list if it did not return a sequence of numbers."""
+    # Iterating over one of these gives keys or characters, which might pass for scores.
+    if isinstance(result, Mapping | Set | str | bytes):
         return []
     try:
         return [float(value) for value in result]
@@ -84,16 +96,17 @@ def _as_numbers(result: Any) -> list[float]:
 
 
 @contextmanager
-def _running(name: str, importer: Importer) -> Iterator[None]:
-    """Run a user's code, and turn each way in which it can fail into a message with its file and line."""
+def _running_user_code(name: str, importer: ScorerImporter) -> Iterator[None]:
+    """Activate the scorer's imports, and turn any failure into a message with the user's file and line."""
     with importer.active():
         try:
             yield
         except UserError:
             raise
-        except SystemExit as stop:
+        except SystemExit as exit_request:
+            location = _error_location(exit_request, importer.code) or name
             raise UserError(
-                f"{_place_of(stop, importer.code) or name}: the scorer called exit({stop.code!r}). "
+                f"{location}: the scorer called exit({exit_request.code!r}). "
                 "It must return a list of numbers. Put a script's code under if __name__ == '__main__'."
             ) from None
         except Exception as error:
@@ -101,14 +114,15 @@ def _running(name: str, importer: Importer) -> Iterator[None]:
                 raise UserError(
                     f"{error.filename}:{error.lineno}: {error.msg}. Fix the scorer's source."
                 ) from None
+            location = _error_location(error, importer.code) or name
             raise ScorerFailure(
-                f"{_place_of(error, importer.code) or name}: the scorer raised {type(error).__name__}: "
-                f"{str(error).rstrip('.')}. Fix it, and run the same command again."
+                f"{location}: the scorer raised {type(error).__name__}: {str(error).rstrip('.')}. "
+                "Fix it, and run the same command again."
             ) from error
 
 
-def _place_of(error: BaseException, code: Code) -> str:
-    """The lines of the user's files that an exception passed, the innermost first."""
+def _error_location(error: BaseException, code: ScorerCode) -> str:
+    """The lines of the user's files in an exception's traceback, innermost first. Empty if there are none."""
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    places = [f"{frame.filename}:{frame.lineno}" for frame in frames if Path(frame.filename) in code.sources]
-    return ", called from ".join(dict.fromkeys(places))
+    lines = [f"{frame.filename}:{frame.lineno}" for frame in frames if Path(frame.filename) in code.sources]
+    return ", called from ".join(dict.fromkeys(lines))

@@ -1,4 +1,7 @@
-"""The local modules that a scorer's file imports, found without running any of them."""
+"""Finding the local modules that a reward function's file imports, without running any of them.
+
+A stage's fingerprint covers these modules, so that editing one reruns the stage.
+"""
 
 import ast
 import hashlib
@@ -15,38 +18,44 @@ from pathlib import Path
 from trueup.configs.errors import UserError
 
 PACKAGE_FILE = "__init__.py"
-# The package name of a scorer's folder that has none, so that relative imports work in it too.
+# The package name for a scorer's folder that is not a package, so that relative imports work there too.
 FOLDER_PACKAGE = "trueup_scorer_folder"
 
 
 @dataclass(frozen=True)
-class Code:
-    """A scorer's file and the local modules that it imports, directly or not, as they were read."""
+class ScorerCode:
+    """A snapshot of a scorer's file and of the local modules that it imports, directly or indirectly."""
 
     path: Path
-    modules: dict[str, Path]  # by name, each one's file, or its folder if it is a namespace package
+    modules: dict[str, Path]  # Each module's file by its name. A namespace package has its folder instead.
     sources: dict[Path, bytes]
 
 
-def read_code(path: Path) -> Code:
-    scorer = path.absolute()
-    code = Code(scorer, {}, {scorer: _read(scorer)})
-    waiting = [(scorer, package_of(scorer))]
-    while waiting:
-        file, package = waiting.pop()
-        for name in _without_stars(_imported_names(code.sources[file], package), scorer):
-            found = None if name in code.modules else locate(name, scorer)
-            if not found:
+def read_code(path: Path) -> ScorerCode:
+    """Read a scorer's file, and follow its import statements through all local modules."""
+    scorer_file = path.absolute()
+    modules: dict[str, Path] = {}
+    sources = {scorer_file: _read_source(scorer_file)}
+    to_scan = [(scorer_file, package_of(scorer_file))]
+    while to_scan:
+        file, package = to_scan.pop()
+        imported_names = _imported_names(sources[file], package)
+        for name in _expand_stars(imported_names, scorer_file):
+            if name in modules:
                 continue
-            code.modules[name] = found
-            if found.is_file():
-                code.sources.setdefault(found, _read(found))
-                waiting.append((found, name if package_folder(found) else name.rpartition(".")[0]))
-    return code
+            module_path = locate_module(name, scorer_file)
+            if not module_path:
+                continue
+            modules[name] = module_path
+            if module_path.is_file():
+                sources.setdefault(module_path, _read_source(module_path))
+                module_package = name if _package_folder(module_path) else name.rpartition(".")[0]
+                to_scan.append((module_path, module_package))
+    return ScorerCode(scorer_file, modules, sources)
 
 
 def imports_hash(path: Path) -> str:
-    """Changes with the local modules that a scorer's file imports, and not with where its folder is."""
+    """A hash of the local modules that a scorer's file imports. Moving their folder does not change it."""
     code = read_code(path)
     hashes = {
         file.relative_to(code.path.parent, walk_up=True).as_posix(): hashlib.sha256(source).hexdigest()
@@ -56,59 +65,74 @@ def imports_hash(path: Path) -> str:
     return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
 
 
-def package_of(scorer: Path) -> str:
+def package_of(scorer_file: Path) -> str:
     """The package that the relative imports in a scorer's file start from."""
-    parts = scorer.parent.relative_to(_package_root(scorer)).parts
-    return ".".join(parts) if parts and not _is_library(parts[0]) else FOLDER_PACKAGE
+    parts = scorer_file.parent.relative_to(_package_root(scorer_file)).parts
+    if not parts or _is_library(parts[0]):
+        return FOLDER_PACKAGE
+    return ".".join(parts)
 
 
-def locate(name: str, scorer: Path) -> Path | None:
-    """The file of a local module, or the folder of a namespace package. None for any other name."""
-    top, *inner = name.split(".")
-    if top == FOLDER_PACKAGE:
-        found: Path | None = scorer.parent
-    else:
-        candidates = [_module_in(root, top) for root in (scorer.parent, _package_root(scorer))]
-        # As in Python, a folder without an __init__.py is the last choice.
-        found = min(filter(None, candidates), key=Path.is_dir, default=None)
-        if found and (_is_library(top) or (found.is_dir() and _file_on_path(top))):
+def locate_module(name: str, scorer_file: Path) -> Path | None:
+    """The file of a local module, or the folder of a local namespace package. None for any other name."""
+    top_level, *submodules = name.split(".")
+    module_path = _locate_top_level(top_level, scorer_file)
+    for submodule in submodules:
+        folder = _package_folder(module_path)
+        if not folder:
             return None
-    for part in inner:
-        folder = found and package_folder(found)
-        found = folder and _module_in(folder, part)
-    return found
+        module_path = _module_in(folder, submodule)
+    return module_path
 
 
-def uncovered_file(name: str) -> str | None:
-    """The file of a top-level module that is neither local nor a library, such as one on PYTHONPATH."""
-    return None if "." in name or _is_library(name) else _file_on_path(name)
+def untracked_file(name: str) -> str | None:
+    """The file of a top-level module that is not a library, such as one on PYTHONPATH. Else None."""
+    if "." in name or _is_library(name):
+        return None
+    return _file_on_sys_path(name)
 
 
-def package_folder(module: Path) -> Path | None:
-    """Where a located module has its submodules, if it is a package."""
-    if module.name == PACKAGE_FILE:
-        return module.parent
-    return module if module.is_dir() else None
+def _locate_top_level(name: str, scorer_file: Path) -> Path | None:
+    if name == FOLDER_PACKAGE:
+        return scorer_file.parent
+    candidates = [_module_in(root, name) for root in (scorer_file.parent, _package_root(scorer_file))]
+    # As in Python, a folder without an __init__.py is the last choice, even after a module on sys.path.
+    module_path = min(filter(None, candidates), key=Path.is_dir, default=None)
+    if not module_path or _is_library(name):
+        return None
+    if module_path.is_dir() and _file_on_sys_path(name):
+        return None
+    return module_path
+
+
+def _package_folder(module_path: Path | None) -> Path | None:
+    """The folder with a located module's submodules, or None if it is not a package."""
+    if not module_path:
+        return None
+    if module_path.name == PACKAGE_FILE:
+        return module_path.parent
+    return module_path if module_path.is_dir() else None
 
 
 def _imported_names(source: bytes, package: str) -> Iterator[str]:
-    """Each absolute name that a source may import, with its parent packages. `a.*` stands for a star."""
+    """Each absolute name that a source may import, with its parent packages. A star import gives `a.*`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
-    except SyntaxError, ValueError:  # reported with its line if the module is ever imported
+    except SyntaxError, ValueError:  # The error is reported, with its line, if the module is ever imported.
         return
     for node in ast.walk(tree):
-        for written in _names_in(node):
+        for name in _names_imported_by(node):
             try:
-                parts = resolve_name(written, package).split(".")
-            except ImportError:  # it reaches above the top package
+                parts = resolve_name(name, package).split(".")
+            except ImportError:  # This relative import reaches above the top-level package.
                 continue
             for length in range(1, len(parts) + 1):
                 yield ".".join(parts[:length])
 
 
-def _names_in(node: ast.AST) -> list[str]:
+def _names_imported_by(node: ast.AST) -> list[str]:
+    """The names in an import statement, or in an import function's call with a literal name."""
     match node:
         case ast.Import(names=aliases):
             return [alias.name for alias in aliases]
@@ -123,21 +147,23 @@ def _names_in(node: ast.AST) -> list[str]:
     return []
 
 
-def _without_stars(names: Iterator[str], scorer: Path) -> Iterator[str]:
-    """A package's `__all__` may name any of its modules, so a star stands for them all."""
+def _expand_stars(names: Iterator[str], scorer_file: Path) -> Iterator[str]:
+    """Replace `a.*` with every module of the package `a`, because its `__all__` may name any of them."""
     for name in names:
         if not name.endswith(".*"):
             yield name
             continue
         package = name.removesuffix(".*")
-        found = locate(package, scorer)
-        folder = found and package_folder(found)
-        for path in folder.iterdir() if folder else ():
+        folder = _package_folder(locate_module(package, scorer_file))
+        if not folder:
+            continue
+        for path in folder.iterdir():
             if path.name != PACKAGE_FILE and path.stem.isidentifier():
                 yield f"{package}.{path.stem}"
 
 
 def _module_in(folder: Path, name: str) -> Path | None:
+    """The package, module or namespace package of that name in a folder, in Python's order of choice."""
     if not name.isidentifier():
         return None
     for path in (folder / name / PACKAGE_FILE, folder / f"{name}.py"):
@@ -146,27 +172,28 @@ def _module_in(folder: Path, name: str) -> Path | None:
     return folder / name if (folder / name).is_dir() else None
 
 
-def _package_root(scorer: Path) -> Path:
-    """The folder above the outermost package that a scorer's file is in, or else its own."""
-    folder = scorer.parent
+def _package_root(scorer_file: Path) -> Path:
+    """The folder above the outermost package that a scorer's file is in, or else the file's folder."""
+    folder = scorer_file.parent
     while (folder / PACKAGE_FILE).is_file() and folder.name.isidentifier():
         folder = folder.parent
     return folder
 
 
-def _is_library(top: str) -> bool:
-    """A file beside a scorer never hides a library, since the stages import those too."""
-    if top == "trueup" or top in sys.stdlib_module_names:
+def _is_library(top_level: str) -> bool:
+    """Whether a module is standard or installed. A local file never shadows one: the stages need it too."""
+    if top_level == "trueup" or top_level in sys.stdlib_module_names:
         return True
-    return PathFinder.find_spec(top, [*site.getsitepackages(), site.getusersitepackages()]) is not None
+    site_folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return PathFinder.find_spec(top_level, site_folders) is not None
 
 
-def _file_on_path(top: str) -> str | None:
-    spec = PathFinder.find_spec(top)
+def _file_on_sys_path(top_level: str) -> str | None:
+    spec = PathFinder.find_spec(top_level)
     return spec.origin if spec else None
 
 
-def _read(path: Path) -> bytes:
+def _read_source(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

@@ -1,10 +1,14 @@
-"""Running a scorer's code apart from other scorers' modules, and away from standard output."""
+"""Running a reward function's code in isolation from other scorers' modules and from standard output.
+
+Two scorers may each have a `utils.py`, so a scorer's modules are in `sys.modules` only while its code runs.
+This is not a sandbox: the code has all the rights of the process.
+"""
 
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -12,21 +16,21 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from trueup.stages.engine.runtime.console import say
-from trueup.stages.engine.scorers.imports import Code, locate, package_of, uncovered_file
+from trueup.stages.engine.scorers.imports import ScorerCode, locate_module, package_of, untracked_file
 
 # sys.modules and the streams belong to the whole process, and the server has several threads.
-_ONE_AT_A_TIME = threading.RLock()
+_USER_CODE_LOCK = threading.RLock()
 
 
-class Importer:
+class ScorerImporter:
     """Imports a scorer's local modules from the sources that were read when it was loaded.
 
-    So an import inside a function gets the source that the fingerprint covers, however late it runs.
+    An import inside a function therefore gets the source that the fingerprint covers, however late it runs.
     """
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: ScorerCode) -> None:
         self.code = code
-        self._names = set(code.modules)
+        self._module_names = set(code.modules)
         self._modules: dict[str, ModuleType] = {}
 
     def run_file(self) -> ModuleType:
@@ -35,51 +39,51 @@ class Importer:
         name = f"{package_of(path)}.trueup_scorer_{path.stem.replace('.', '_')}"
         loader = _SourceLoader(name, path, self.code.sources[path])
         module = module_from_spec(loader.spec())
-        self._names.add(name)
+        self._module_names.add(name)
         sys.modules[name] = module
         loader.exec_module(module)
         return module
 
     def find_spec(self, name: str, _path: Any = None, _target: Any = None) -> ModuleSpec | None:
-        """The hook of `sys.meta_path`."""
-        found = self.code.modules.get(name) or locate(name, self.code.path)
-        if not found:
-            if file := uncovered_file(name):
+        """Find a local module. Python calls this for every new import while the importer is active."""
+        module_path = self.code.modules.get(name) or locate_module(name, self.code.path)
+        if not module_path:
+            file = untracked_file(name)
+            if file:
                 say(f"{file} is not a module of the scorer's folder, so editing it will not rerun a stage.")
             return None
-        self._names.add(name)
-        if found.is_dir():
+        self._module_names.add(name)
+        if module_path.is_dir():
             spec = ModuleSpec(name, None, is_package=True)
-            spec.submodule_search_locations = [str(found)]
+            spec.submodule_search_locations = [str(module_path)]
             return spec
-        source = self.code.sources.get(found)
+        source = self.code.sources.get(module_path)
         if source is None:
-            say(f"No import statement names {found}, so a change to it will not rerun a stage.")
-            source = found.read_bytes()
-        return _SourceLoader(name, found, source).spec()
+            say(f"No import statement names {module_path}, so a change to it will not rerun a stage.")
+            source = module_path.read_bytes()
+        return _SourceLoader(name, module_path, source).spec()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The time in which the scorer's code runs. Only then are its modules in `sys.modules`."""
-        with _ONE_AT_A_TIME, _printing_to_stderr():
-            hidden = _take_modules(self._names)
+        """Put the scorer's modules in `sys.modules` for the block, in place of any with the same names."""
+        with _USER_CODE_LOCK, _stdout_to_stderr():
+            shadowed_modules = _pop_modules(self._module_names)
             sys.modules.update(self._modules)
             sys.meta_path.insert(0, self)
-            # For compiled modules, and for processes that the scorer starts.
+            # Compiled modules, and processes that the scorer starts, find the folder through sys.path.
             folder = str(self.code.path.parent)
             sys.path.append(folder)
             try:
                 yield
             finally:
-                with suppress(ValueError):  # the scorer may have set sys.path itself
-                    del sys.path[-1 - sys.path[::-1].index(folder)]
+                _remove_last(sys.path, folder)
                 sys.meta_path.remove(self)
-                self._modules = _take_modules(self._names)
-                sys.modules.update(hidden)
+                self._modules = _pop_modules(self._module_names)
+                sys.modules.update(shadowed_modules)
 
 
 class _SourceLoader(SourceFileLoader):
-    """Never uses a .pyc file, which would miss an edit of equal size within one second."""
+    """Loads a module from given source. A .pyc file would miss an edit of equal size within one second."""
 
     def __init__(self, name: str, path: Path, source: bytes) -> None:
         super().__init__(name, str(path))
@@ -95,16 +99,27 @@ class _SourceLoader(SourceFileLoader):
         return compile(self._source, self.path, "exec", dont_inherit=True)
 
 
-def _take_modules(names: set[str]) -> dict[str, ModuleType]:
-    """Remove those modules from `sys.modules`, and return them."""
+def _pop_modules(names: set[str]) -> dict[str, ModuleType]:
+    """Remove the named modules from `sys.modules`, and return them."""
     return {name: sys.modules.pop(name) for name in names if name in sys.modules}
 
 
+def _remove_last(entries: list[str], entry: str) -> None:
+    """Remove the last occurrence. There may be none, because a scorer can replace `sys.path`."""
+    for index in reversed(range(len(entries))):
+        if entries[index] == entry:
+            del entries[index]
+            return
+
+
 @contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Standard output is for results. The descriptor is moved too, for programs that a scorer starts."""
+def _stdout_to_stderr() -> Iterator[None]:
+    """Send what a scorer prints to standard error, because standard output is for results.
+
+    The file descriptor is redirected too, for programs that the scorer starts.
+    """
     sys.stdout.flush()
-    original = os.dup(1)
+    stdout_descriptor = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
@@ -112,5 +127,5 @@ def _printing_to_stderr() -> Iterator[None]:
     finally:
         if sys.__stdout__:
             sys.__stdout__.flush()
-        os.dup2(original, 1)
-        os.close(original)
+        os.dup2(stdout_descriptor, 1)
+        os.close(stdout_descriptor)

@@ -1,115 +1,75 @@
-"""A chat model as the judge of which of two answers is better."""
+"""LLM-as-a-judge: a chat model compares answers in pairs, and an answer's score is its win rate.
+
+The model runs in this process (`local_judge.py`) or behind an API (`server_judge.py`).
+"""
 
 import itertools
-import os
-import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from trueup.configs.errors import UserError
 from trueup.data.types import Conversation
-from trueup.stages.engine.runtime.setbacks import ScorerFailure
 
-QUESTION = "Which answer is more helpful, honest and harmless?"
-LETTERS = ("A", "B")
-KEY_VARIABLE = "TRUEUP_JUDGE_API_KEY"
-REQUESTS_AT_ONCE = 8
+DEFAULT_QUESTION = "Which answer is more helpful, honest and harmless?"
+ANSWER_LETTERS = ("A", "B")
 
 
 @dataclass(frozen=True)
-class Duel:
+class Comparison:
+    """Two answers to a prompt, in the order in which the judge sees them."""
+
     prompt: Conversation
     first: str
     second: str
     question: str
 
-    def request(self, most: int | None = None) -> Conversation:
-        """What the judge is asked. `most` keeps that many characters of the prompt and of each answer."""
-        prompt = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in self.prompt)
+    def messages(self, max_characters: int | None = None) -> Conversation:
+        """The judge's prompt. `max_characters` keeps the conversation's end and each answer's start."""
+        transcript = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in self.prompt)
+        if max_characters:
+            transcript = transcript[-max_characters:]
         text = (
             f"Here is a conversation, with two possible answers to its last message.\n\n"
-            f"<conversation>\n{prompt[-most:] if most else prompt}\n</conversation>\n\n"
-            f"<answer A>\n{self.first[:most]}\n</answer A>\n\n"
-            f"<answer B>\n{self.second[:most]}\n</answer B>\n\n"
+            f"<conversation>\n{transcript}\n</conversation>\n\n"
+            f"<answer A>\n{self.first[:max_characters]}\n</answer A>\n\n"
+            f"<answer B>\n{self.second[:max_characters]}\n</answer B>\n\n"
             f"{self.question} Reply with one letter, A or B."
         )
         return [{"role": "user", "content": text}]
 
 
-# For each duel, the chance that the judge takes the first answer.
-Ask = Callable[[list[Duel]], list[float]]
-
-
 @dataclass(frozen=True)
 class ChatJudge:
-    ask: Ask
+    """Turns a chat model's pairwise preferences into a score for each answer."""
+
+    # Gives the probability, for each comparison, that the model prefers the first answer.
+    ask_model: Callable[[list[Comparison]], list[float]]
     question: str | None
 
     def compare(self, groups: Sequence[list[Conversation]]) -> list[float]:
-        """Each answer's share of wins against the others in its group. Alone, it gets a half.
+        """Each answer's win rate against the others in its group, as one flat list. A lone answer gets 0.5.
 
-        Every two meet in both orders, so that a liking for the first or the second place cancels.
+        Every pair is judged in both orders, which cancels the judge's position bias. Equal answers tie,
+        and the judge is not asked about them.
         """
-        answers = [[turns[-1]["content"] for turns in group] for group in groups]
-        meetings = [
-            (index, *pair)
-            for index, own in enumerate(answers)
-            for pair in itertools.permutations(dict.fromkeys(own), 2)
-        ]
-        duels = [Duel(groups[index][0][:-1], a, b, self.question or QUESTION) for index, a, b in meetings]
-        first_wins = dict(zip(meetings, self.ask(duels) if duels else [], strict=True))
-        return [
-            0.5
-            + sum(first_wins[index, a, b] - first_wins[index, b, a] for b in own if b != a)
-            / (2 * max(len(own) - 1, 1))
-            for index, own in enumerate(answers)
-            for a in own
-        ]
+        answers_by_group = [[conversation[-1]["content"] for conversation in group] for group in groups]
+        comparisons = {}
+        for index, answers in enumerate(answers_by_group):
+            distinct_answers = dict.fromkeys(answers)
+            for first, second in itertools.permutations(distinct_answers, 2):
+                prompt = groups[index][0][:-1]
+                question = self.question or DEFAULT_QUESTION
+                comparisons[index, first, second] = Comparison(prompt, first, second, question)
+        probabilities = self.ask_model(list(comparisons.values())) if comparisons else []
+        first_wins = dict(zip(comparisons, probabilities, strict=True))
 
-
-def ask_server(model: str, url: str) -> Ask:
-    """Through an OpenAI-compatible API. A reply that names no answer is a tie."""
-    import openai
-
-    # Never OpenAI's own variables: a recipe from someone else could name any address.
-    client = openai.OpenAI(
-        base_url=url,
-        api_key=os.environ.get(KEY_VARIABLE) or "none",
-        default_headers={"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit},  # type: ignore[dict-item]
-        timeout=120,
-        max_retries=4,
-    )
-
-    def reply(duel: Duel) -> str:
-        try:
-            messages = duel.request()
-            answer = client.chat.completions.create(model=model, messages=messages, temperature=0)  # type: ignore[arg-type]
-            return answer.choices[0].message.content or ""
-        except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ScorerFailure(
-                f"The judge {model} at {url} gave no answer: {str(error)[:300].rstrip('.')}. "
-                f"Check the name, the URL and {KEY_VARIABLE}, then run the same command again."
-            ) from None
-
-    def ask(duels: list[Duel]) -> list[float]:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            replies = list(pool.map(reply, duels))
-        letters = list(map(letter_in, replies))
-        if letters.count(None) > len(letters) / 2:
-            raise UserError(
-                f"The judge {model} mostly names no answer. It said {replies[letters.index(None)][:80]!r}. "
-                "Use a model that follows instructions."
-            )
-        return [0.5 if letter is None else float(letter == LETTERS[0]) for letter in letters]
-
-    return ask
-
-
-def letter_in(reply: str) -> str | None:
-    """The one answer that a reply names, after any thinking. "A good one" names none."""
-    text = reply.rpartition("</think>")[2].strip()
-    if alone := re.match(r"\W*([AB])(?:[^\w ]|$)", text):
-        return alone[1]
-    named = set(re.findall(r"\bB\b|\bA\b(?= is\b|[^ ]|$)|(?<=nswer )A\b", text))
-    return named.pop() if len(named) == 1 else None
+        win_rates = []
+        for index, answers in enumerate(answers_by_group):
+            rival_count = max(len(answers) - 1, 1)
+            for answer in answers:
+                net_wins = sum(
+                    first_wins[index, answer, rival] - first_wins[index, rival, answer]
+                    for rival in answers
+                    if rival != answer
+                )
+                win_rates.append(0.5 + net_wins / (2 * rival_count))
+        return win_rates

@@ -114,3 +114,24 @@ def test_a_module_from_elsewhere_is_used_and_said_to_be_uncovered(tmp_path, monk
     monkeypatch.syspath_prepend(tmp_path / "b")
     assert load_function(f"{tmp_path}/a/scorer.py:score")(CHAT) == [5]
     assert "far_away.py is not a module of the scorer's folder" in capsys.readouterr().err
+
+
+def test_a_function_is_called_and_its_result_checked(files):
+    short = load_function(f"{files}/rewards.py:short")
+    assert short([[tiny.user("Q"), tiny.assistant("four")]]) == [-4]
+    with pytest.raises(UserError, match="finite number"):
+        load_function(f"{files}/rewards.py:broken")(CHAT * 20)
+
+
+def test_a_function_may_be_annotated_with_a_name_that_only_type_checkers_import(tmp_path):
+    tiny.write_lines(
+        tmp_path / "typed.py",
+        [
+            "from typing import TYPE_CHECKING",
+            "if TYPE_CHECKING:",
+            "    from elsewhere import Chat, Record",
+            "def gold(conversations: list[Chat], record: list[Record]) -> list[float]:",
+            "    return [row['gold'] for row in record]",
+        ],
+    )
+    assert load_function(f"{tmp_path}/typed.py:gold")(CHAT, [{"gold": 2}]) == [2.0]

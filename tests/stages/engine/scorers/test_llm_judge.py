@@ -1,3 +1,5 @@
+"""Chat models as judges, on a mock server and in this process."""
+
 import json
 import re
 import threading
@@ -10,7 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trueup
-from trueup.stages.engine.scorers.llm_judge import QUESTION, Duel, letter_in
+from trueup.stages.engine.scorers.llm_judge import DEFAULT_QUESTION, Comparison
+from trueup.stages.engine.scorers.server_judge import parse_letter
 
 
 def shorter(first, second):
@@ -67,12 +70,12 @@ def test_a_server_judges_every_two_answers_in_both_orders(server, ranking, monke
     assert "private" not in str(headers) and "Which is shorter?" in body["messages"][0]["content"]
 
 
-def test_a_liking_for_the_first_place_decides_nothing(server, ranking):
+def test_position_bias_cancels(server, ranking):
     server.choose = lambda *_: "A"
     assert trueup.score(server.name, ranking) == [[0.5] * 3]
 
 
-def test_a_passing_failure_is_tried_again(server, ranking):
+def test_a_transient_failure_is_retried(server, ranking):
     failures = iter([503])
     server.choose = lambda *answers: next(failures, None) or shorter(*answers)
     assert trueup.score(server.name, ranking) == [[0, 1, 0.5]]
@@ -96,7 +99,7 @@ def test_a_lone_answer_cannot_be_compared(server):
         trueup.score(server.name, [[tiny.user("Q"), tiny.assistant("A")]])
 
 
-def test_it_labels_and_gives_the_verdict(server, chain, files, tmp_path):
+def test_a_judge_labels_pairs_and_scores_the_final_evaluation(server, chain, files, tmp_path):
     settings = [f"model={chain}/sft", f"label.data={files}/chats.jsonl", f"label.scorer={server.name}"]
     settings += ["label.prompts=12", f"ppo.reward={files}/rewards.py:short", "ppo.steps=8", "held_out=0.4"]
     assert tiny.trueup("run", *settings, "ppo.learning_rate=2e-3", "--out", tmp_path) == 0
@@ -108,12 +111,14 @@ def test_it_labels_and_gives_the_verdict(server, chain, files, tmp_path):
 
 def test_a_local_model_judges_by_its_odds_of_each_letter(tmp_path):
     folder = tiny.save(tmp_path / "judge", max_position_embeddings=512)
-    model, words = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
 
     def first_wins(*answers):
-        request = Duel([tiny.user("Q?")], *answers, QUESTION).request()
-        ids = words.apply_chat_template(request, add_generation_prompt=True, return_tensors="pt")
-        return torch.softmax(model(**ids).logits[0, -1, words.convert_tokens_to_ids(["A", "B"])], 0)[0].item()
+        request = Comparison([tiny.user("Q?")], *answers, DEFAULT_QUESTION).messages()
+        ids = tokenizer.apply_chat_template(request, add_generation_prompt=True, return_tensors="pt")
+        return torch.softmax(model(**ids).logits[0, -1, tokenizer.convert_tokens_to_ids(["A", "B"])], 0)[
+            0
+        ].item()
 
     rows = [{"prompt": "Q?", "chosen": text, "rejected": "no"} for text in ("The owl.", "long " * 5000)]
     fitting, too_long = trueup.score(f"chat:{folder}", tiny.write_jsonl(tmp_path / "a.jsonl", rows))
@@ -137,4 +142,4 @@ def test_a_local_model_judges_by_its_odds_of_each_letter(tmp_path):
     ],
 )
 def test_replies_are_read_as_people_would(reply, letter):
-    assert letter_in(reply) == letter
+    assert parse_letter(reply) == letter
