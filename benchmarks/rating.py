@@ -1,4 +1,4 @@
-"""A model's answers to prompts, measured apart from the stage that made it."""
+"""Sampling and scoring a saved model's answers, independently of the stage that trained it."""
 
 from pathlib import Path
 
@@ -11,20 +11,27 @@ from trueup.stages.engine.alignment.answers import Answer, as_answers
 from trueup.stages.engine.alignment.reference import Reference
 from trueup.stages.engine.generation.sampler import Request, Sampler
 from trueup.stages.engine.modeling.loading import load_policy
-from trueup.stages.engine.scorers.base import Group, open_scorer
+from trueup.stages.engine.scorers.base import Group
+from trueup.stages.engine.scorers.loading import open_scorer
 
 CPU = torch.device("cpu")
 
 
-def sample(
-    folder: Path, reference: Reference, prompts: list[Prompt], new_tokens: int
+def sample_with_kl(
+    folder: Path, reference: Reference, prompts: list[Prompt], max_new_tokens: int
 ) -> tuple[list[Answer], list[float]]:
-    """An answer to each prompt at temperature 1, and each one's KL."""
+    """An answer to each prompt at temperature 1, and each answer's KL from the reference."""
     policy = load_policy(folder, CPU, "fp32")
-    replies = Sampler(policy).generate([Request(p.ids, new_tokens, seed=n) for n, p in enumerate(prompts)])
-    return as_answers(policy, replies), reference.kl(replies)
+    requests = [Request(prompt.ids, max_new_tokens, seed=index) for index, prompt in enumerate(prompts)]
+    completions = Sampler(policy).generate(requests)
+    return as_answers(policy, completions), reference.kl(completions)
 
 
-def scores(scorer: Path | str, prompts: list[Prompt], answers: list[Answer]) -> list[float]:
-    groups = [Group([with_answer(p.turns, a["text"])]) for p, a in zip(prompts, answers, strict=True)]
-    return [score for (score,) in open_scorer(terms_of(str(scorer)), CPU, "fp32")(groups)]
+def score_each(scorer_name: Path | str, prompts: list[Prompt], answers: list[Answer]) -> list[float]:
+    """The score of each prompt's one answer."""
+    scorer = open_scorer(terms_of(str(scorer_name)), CPU, "fp32")
+    groups = [
+        Group([with_answer(prompt.turns, answer["text"])])
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+    return [score for (score,) in scorer(groups)]

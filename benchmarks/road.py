@@ -16,55 +16,66 @@ ABLATIONS = {
 }
 
 
-def architectures(options: argparse.Namespace, out: Path) -> None:
-    """Each gets the same tokenizer, the same windows in the same order, and the same optimizers."""
+def architectures(options: argparse.Namespace, run: Path) -> None:
+    """Pretrain each architecture with the same tokenizer, the same batches and the same optimizers."""
     print("| Model | Parameters | Perplexity | Bits per byte |\n|---|---|---|---|")
-    for name in ARCHITECTURES:
+    for architecture in ARCHITECTURES:
         settings = {
             "pretrain.data": options.train,
-            "pretrain.architecture": name,
+            "pretrain.architecture": architecture,
             "pretrain.epochs": options.epochs,
-            "held_out": 0,  # so that the chains learn from the same text
+            "held_out": 0,  # The Markov chains learn from all of the text, so the models must too.
         }
         results = []
         for seed in range(options.seeds):
-            run_stage("pretrain", settings | {"seed": seed}, out)
-            results.append(evaluate(out, "perplexity", options.test, "--train", options.train))
-        for order in (1, 2) if name == ARCHITECTURES[0] else ():
-            perplexity, bits = (
-                results[0][f"markov_{order}_{key}"] for key in ("perplexity", "bits_per_byte")
-            )
-            print(f"| Markov, order {order} | | {perplexity:.1f} | {bits:.3f} |")
-        size = json.loads((out / "pretrain" / "manifest.json").read_bytes())["parameters"]
-        perplexity, bits = ([own[key] for own in results] for key in ("perplexity", "bits_per_byte"))
-        print(
-            f"| {name} | {size:,} | {spread(perplexity, 1)} | {spread(bits, 3)} |",
-            flush=True,
-        )
+            run_stage("pretrain", settings | {"seed": seed}, run)
+            results.append(evaluate(run, "perplexity", options.test, "--train", options.train))
+        if architecture == ARCHITECTURES[0]:  # Every evaluation reports the same Markov chains.
+            print_markov_rows(results[0])
+        parameters = json.loads((run / "pretrain" / "manifest.json").read_bytes())["parameters"]
+        perplexity = spread([result["perplexity"] for result in results], 1)
+        bits_per_byte = spread([result["bits_per_byte"] for result in results], 3)
+        print(f"| {architecture} | {parameters:,} | {perplexity} | {bits_per_byte} |", flush=True)
 
 
-def ablations(options: argparse.Namespace, out: Path) -> None:
-    """All weights are trained, as in the paper: adapters would be no use on random ones."""
+def print_markov_rows(result: dict[str, float]) -> None:
+    for order in (1, 2):
+        perplexity = result[f"markov_{order}_perplexity"]
+        bits_per_byte = result[f"markov_{order}_bits_per_byte"]
+        print(f"| Markov, order {order} | | {perplexity:.1f} | {bits_per_byte:.3f} |")
+
+
+def ablations(options: argparse.Namespace, run: Path) -> None:
+    """Fine-tune with and without the auxiliary language-model loss and the pretrained weights."""
     print("| Fine-tuning | Accuracy, % |\n|---|---|")
+    settings = {
+        "model": options.model,
+        "finetune.data": options.train,
+        "finetune.epochs": options.epochs,
+        # All weights are trained, as in the paper. Adapters would be of no use on random weights.
+        "finetune.lora": "false",
+    }
     for name, changes in ABLATIONS.items():
-        settings = {"model": options.model, "finetune.data": options.train, "finetune.lora": "false"}
-        settings |= changes | {"finetune.epochs": options.epochs}
         accuracies = []
         for seed in range(options.seeds):
-            run_stage("finetune", settings | {"seed": seed}, out)
-            accuracies.append(100 * evaluate(out, "labels", options.test)["accuracy"])
+            run_stage("finetune", settings | changes | {"seed": seed}, run)
+            accuracies.append(100 * evaluate(run, "labels", options.test)["accuracy"])
         print(f"| {name} | {spread(accuracies, 1)} |", flush=True)
 
 
-if __name__ == "__main__":
-    tables = {function.__name__: function for function in (architectures, ablations)}
+def main() -> None:
+    tables = {"architectures": architectures, "ablations": ablations}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=tables)
-    parser.add_argument("train", type=Path)
-    parser.add_argument("test", type=Path)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="for the ablations")
-    parser.add_argument("--epochs", type=float, default=3)
-    parser.add_argument("--seeds", type=int, default=1)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as work:
-        tables[arguments.table](arguments, Path(work) / "run")
+    parser.add_argument("table", choices=tables, help="the table to print")
+    parser.add_argument("train", type=Path, help="text to pretrain on, or labelled texts for the ablations")
+    parser.add_argument("test", type=Path, help="data of the same kind to measure on")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="the model that the ablations tune")
+    parser.add_argument("--epochs", type=float, default=3, help="passes over the training data")
+    parser.add_argument("--seeds", type=int, default=1, help="how many runs each row summarises")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        tables[options.table](options, Path(scratch) / "run")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The jobs without a peer, which ask how time and memory grow with the data."""
+"""The jobs of run.py that measure how trueup's time and memory grow with the amount of data."""
 
 import random
 import time
@@ -12,22 +12,29 @@ from measure import Measurement, run_stage
 from trueup.data.corpus.documents import read_documents
 
 
+def corpus_path(bench: Bench, size: int) -> Path:
+    return bench.work / f"corpus-{size}.txt"
+
+
 def write_corpus(bench: Bench, size: int) -> Path:
-    """Documents of random five-word pieces of the text, so that none is a duplicate."""
+    """Write about `size` characters. A document is random five-word phrases, so that none is a duplicate."""
     words = [word for document, _ in read_documents(bench.text) for word in document.split()]
-    pieces = [" ".join(words[start : start + 5]) for start in range(len(words) - 5)]
-    path, rng = bench.work / f"corpus-{size}.txt", random.Random(time.time_ns())  # new to the cache
+    phrases = [" ".join(words[start : start + 5]) for start in range(len(words) - 5)]
+    rng = random.Random(time.time_ns())  # A new text each time, which the token cache cannot have.
+    path = corpus_path(bench, size)
+    written = 0
     with path.open("w", encoding="utf-8") as file:
-        while size > 0:
-            size -= file.write(" ".join(rng.choices(pieces, k=rng.randrange(20, 100))) + "\n<|endoftext|>\n")
+        while written < size:
+            document = " ".join(rng.choices(phrases, k=rng.randrange(20, 100)))
+            written += file.write(document + "\n<|endoftext|>\n")
     return path
 
 
 def corpus(bench: Bench) -> Sides:
-    """A whole `trueup pretrain` of one step, which is nearly all cleaning and tokenising."""
+    """The wall time of `trueup pretrain` for one step, which is nearly all cleaning and tokenising."""
 
     def run(size: int, *, fresh: bool) -> Measurement:
-        path = write_corpus(bench, size) if fresh else bench.work / f"corpus-{size}.txt"
+        path = write_corpus(bench, size) if fresh else corpus_path(bench, size)
         settings = {"pretrain.data": path, "pretrain.steps": 1, "pretrain.size": 4, "held_out": 1e-5}
         measurement = run_stage("pretrain", settings, bench.work / "ours")
         return replace(measurement, seconds=measurement.wall)
@@ -40,10 +47,11 @@ def corpus(bench: Bench) -> Sides:
 
 
 def growth(bench: Bench) -> Sides:
-    """SFT and pretraining, each on some data and on ten times that."""
+    """SFT and pretraining, each on some data and on ten times as much."""
 
     def sft(records: int) -> Measurement:
-        return run_stage("sft", bench.supervised("sft", bench.examples[:records], 1e-4), bench.work / "ours")
+        settings = bench.supervised("sft", bench.examples[:records], 1e-4)
+        return run_stage("sft", settings, bench.work / "ours")
 
     def pretrain(size: int) -> Measurement:
         settings = {
@@ -54,7 +62,7 @@ def growth(bench: Bench) -> Sides:
         return run_stage("pretrain", settings, bench.work / "ours")
 
     sides: Sides = {}
-    for times in (1, 10):
-        sides[f"sft, {times}x"] = partial(sft, times * bench.records)
-        sides[f"pretrain, {times}x"] = partial(pretrain, times * 400_000)
+    for factor in (1, 10):
+        sides[f"sft, {factor}x"] = partial(sft, factor * bench.records)
+        sides[f"pretrain, {factor}x"] = partial(pretrain, factor * 400_000)
     return sides
