@@ -1,4 +1,7 @@
-"""Folders whose files are known by their hashes, and the checkpoints among them. It never imports torch."""
+"""Checksums of the files in a result or a checkpoint, and finding the newest checkpoint that is intact.
+
+Light commands use this module, so it must not import torch.
+"""
 
 import hashlib
 import json
@@ -16,64 +19,74 @@ PROGRESS_FILE = "progress.json"
 
 
 def write_checksums(folder: Path) -> None:
-    """Record the hashes of the folder's files, and have them all on the disk before it returns."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / CHECKSUMS_FILE)
-    hashes = {path.relative_to(folder).as_posix(): _hash(path) for path in files}
-    (folder / CHECKSUMS_FILE).write_text(json.dumps(hashes, indent=2) + "\n", encoding="utf-8")
-    share_weights(folder, folder / CHECKSUMS_FILE)
-    for path in (*files, folder / CHECKSUMS_FILE, folder):
+    """Record the hash of each file in the folder, and flush them all to the disk."""
+    checksums_file = folder / CHECKSUMS_FILE
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != checksums_file)
+    hashes = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
+    checksums_file.write_text(json.dumps(hashes, indent=2) + "\n", encoding="utf-8")
+    share_weights(folder, checksums_file)
+    for path in (*files, checksums_file, folder):
         sync_to_disk(path)
 
 
 def share_weights(folder: Path, new_file: Path) -> None:
     """Give weight files the mode that the umask gave `new_file`. safetensors always writes them as 0600."""
     for path in folder.rglob("*.safetensors"):
-        with suppress(OSError):  # some file systems have no modes
+        with suppress(OSError):  # Some file systems have no modes.
             shutil.copymode(new_file, path)
 
 
 def damaged_file(folder: Path) -> Path | None:
-    """The first file of a sealed folder that is missing or has changed."""
+    """The first file that is missing or has changed since `write_checksums`, or None if all are intact."""
+    checksums_file = folder / CHECKSUMS_FILE
     try:
-        hashes = dict(json.loads((folder / CHECKSUMS_FILE).read_bytes()))
+        hashes = dict(json.loads(checksums_file.read_bytes()))
     except FileNotFoundError, ValueError, TypeError:
-        return folder / CHECKSUMS_FILE
-    paths = {folder / name: expected for name, expected in hashes.items()}
-    wrong = (path for path, expected in paths.items() if not path.is_file() or _hash(path) != expected)
-    return next(wrong, None) if paths else folder / CHECKSUMS_FILE
+        return checksums_file
+    if not hashes:
+        return checksums_file
+    for name, expected_hash in hashes.items():
+        path = folder / name
+        if not path.is_file() or _checksum(path) != expected_hash:
+            return path
+    return None
 
 
 def sync_to_disk(path: Path) -> None:
-    """Make a file, or a folder's list of names, survive a power cut. Windows cannot open a folder."""
-    if os.name != "nt" or path.is_file():
-        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    """Make a file, or a folder's list of names, survive a power cut."""
+    on_windows = os.name == "nt"
+    if on_windows and not path.is_file():  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDWR if on_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def checkpoints_in(work: Path) -> list[Path]:
-    """Oldest first."""
+    """The checkpoint folders in a stage's work folder, oldest first."""
     return sorted(work.glob("checkpoint-*"))
 
 
 def step_of(checkpoint: Path) -> int:
+    """The step in a folder's name, such as checkpoint-00000120 or checkpoint-00000120-final."""
     return int(checkpoint.name.split("-")[1])
 
 
 def newest_intact_checkpoint(work: Path) -> Path | None:
-    """The checkpoint to go on from. Damaged ones are named, and set aside."""
+    """The checkpoint to resume from. Each newer one that is damaged is reported and renamed."""
     for checkpoint in reversed(checkpoints_in(work)):
-        if not (file := damaged_file(checkpoint)):
+        file = damaged_file(checkpoint)
+        if not file:
             return checkpoint
         say(f"  {file} does not match its hash, so that checkpoint is set aside.")
-        aside = work / f"damaged-{checkpoint.name}"
-        shutil.rmtree(aside, ignore_errors=True)
-        checkpoint.rename(aside)
+        renamed = work / f"damaged-{checkpoint.name}"
+        shutil.rmtree(renamed, ignore_errors=True)
+        checkpoint.rename(renamed)
     return None
 
 
-def _hash(path: Path) -> str:
+def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

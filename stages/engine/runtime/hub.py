@@ -1,73 +1,101 @@
-"""Where a named model is on disk, and what identifies a model or a scorer."""
+"""Finding a named model on disk or on the hub, and hashing a model or scorer for fingerprints."""
 
 import hashlib
 import re
 from pathlib import Path
 
+lazy from huggingface_hub import snapshot_download, try_to_load_from_cache
+
 from trueup.configs.errors import UserError
-from trueup.configs.scorers import split_chat, split_function
+from trueup.configs.scorers import CHAT, parse_scorer
 from trueup.data.io.sources import file_hash
 
-MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
+MODEL_FILE_PATTERNS = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
 TEMPLATE_FOLDER = "additional_chat_templates"
-
-
-def source_hash(name: str, key: str) -> str:
-    """What identifies a model or scorer: its source, its files' content, or its hub revision."""
-    if function := split_function(name):
-        return f"{function[1]}@{file_hash(function[0])}"
-    if judge := split_chat(name):
-        return name if judge[1] else f"chat:{source_hash(judge[0], key)}"
-    folder = model_folder(name, key)
-    if not Path(name).is_dir():
-        return f"{name}@{folder.name}"
-    files = _main_files(folder)
-    return hashlib.sha256("".join(path.name + file_hash(path) for path in files).encode()).hexdigest()
-
-
-def extra_templates(folder: Path) -> list[Path]:
-    """A model's named chat templates, such as one for tools."""
-    return sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))
-
-
-def model_files(folder: Path) -> list[Path]:
-    """The files of a model's folder that a fingerprint covers."""
-    return [*_main_files(folder), *extra_templates(folder)]
-
-
-def _main_files(folder: Path) -> list[Path]:
-    return sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern))
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def model_folder(name: str, key: str = "model") -> Path:
-    """A folder as it is, or a hub model's snapshot. A cached snapshot is used without asking the hub."""
+    """The folder of a local model, or the snapshot of a hub model, which is downloaded if it is not cached.
+
+    `key` is the recipe key that error messages name.
+    """
     if (Path(name) / "config.json").is_file():
         return Path(name)
-    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".py"):
-        hint = " or a function as file.py:function" if key != "model" else ""
-        raise UserError(f"{key}: {name} is not a model. Give a folder with a config.json, a hub name{hint}.")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
+    if Path(name).exists() or not _HUB_NAME.fullmatch(name) or name.endswith(".py"):
+        if key == "model":
+            choices = "a folder with a config.json, or a hub name"
+        else:
+            choices = "a folder with a config.json, a hub name, or a function as file.py:function"
+        raise UserError(f"{key}: {name} is not a model. Give {choices}.")
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent):
-            return Path(cached).parent
-        # Subfolders hold other forms of the same weights. Only named chat templates are wanted from them.
-        nested = [f"*/{pattern}" for pattern in MODEL_FILES if pattern != "*.jinja"]
-        return Path(snapshot_download(name, allow_patterns=list(MODEL_FILES), ignore_patterns=nested))
-    except Exception as error:  # the hub client raises its own, its transport's and the system's errors
+        return _cached_snapshot(name) or _download_snapshot(name)
+    except Exception as error:  # The hub client raises its own errors, its transport's and the system's.
         raise UserError(
             f"{key}: {name} is not a folder here, and the hub did not provide it ({type(error).__name__}). "
             "Check the name and the connection; a private model needs 'hf auth login'."
         ) from None
 
 
-def _is_whole(snapshot: Path) -> bool:
-    """Whether an interrupted download, or another tool's partial one, can be ruled out."""
-    weights = sorted(snapshot.glob("model*.safetensors"))
-    shards = re.search(r"-of-(\d+)", weights[0].name) if weights else None
-    has_tokenizer = (snapshot / "tokenizer_config.json").exists() and any(
-        (snapshot / name).exists()
-        for name in ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
-    )
-    return len(weights) == (int(shards[1]) if shards else 1) and has_tokenizer
+def source_hash(name: str, key: str) -> str:
+    """What stands for a model or a scorer in a stage's fingerprint.
+
+    That is the hash of a function's file or a local model's files, a hub model's revision, or the name
+    and URL of a judge on a server.
+    """
+    scorer = parse_scorer(name)
+    if scorer.kind == "function":
+        return f"{scorer.function}@{file_hash(Path(scorer.source))}"
+    if scorer.kind == "chat_judge":
+        return name if scorer.url else CHAT + source_hash(scorer.source, key)
+    folder = model_folder(name, key)
+    if not Path(name).is_dir():
+        return f"{name}@{folder.name}"  # A snapshot's folder is named after its commit.
+    listing = "".join(path.name + file_hash(path) for path in _top_level_files(folder))
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files of a model's folder that a fingerprint covers."""
+    return [*_top_level_files(folder), *extra_templates(folder)]
+
+
+def extra_templates(folder: Path) -> list[Path]:
+    """The files of a model's named chat templates, such as one for tool use."""
+    return sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))
+
+
+def _top_level_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in MODEL_FILE_PATTERNS for path in folder.glob(pattern))
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    """A complete snapshot in the cache. It is used without asking the hub for a newer revision."""
+    config_file = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config_file, str):
+        return None
+    snapshot = Path(config_file).parent
+    # An interrupted download, or another tool's partial one, leaves a snapshot that lacks files.
+    return snapshot if _has_all_weights(snapshot) and _has_tokenizer(snapshot) else None
+
+
+def _download_snapshot(name: str) -> Path:
+    # Subfolders hold other formats of the same weights. Only named chat templates are wanted from them.
+    in_subfolders = [f"*/{pattern}" for pattern in MODEL_FILE_PATTERNS if pattern != "*.jinja"]
+    folder = snapshot_download(name, allow_patterns=list(MODEL_FILE_PATTERNS), ignore_patterns=in_subfolders)
+    return Path(folder)
+
+
+def _has_all_weights(snapshot: Path) -> bool:
+    weight_files = sorted(snapshot.glob("model*.safetensors"))
+    if not weight_files:
+        return False
+    sharded = re.search(r"-of-(\d+)", weight_files[0].name)  # As in model-00001-of-00003.safetensors.
+    shard_count = int(sharded[1]) if sharded else 1
+    return len(weight_files) == shard_count
+
+
+def _has_tokenizer(snapshot: Path) -> bool:
+    has_vocabulary = any((snapshot / name).exists() for name in VOCABULARY_FILES)
+    return has_vocabulary and (snapshot / "tokenizer_config.json").exists()

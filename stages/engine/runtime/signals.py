@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until a checkpoint can be written."""
+"""Deferring Ctrl-C and SIGTERM until a checkpoint can be written."""
 
 import os
 import signal
@@ -13,21 +13,24 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields the list that signals go into. A second Ctrl-C is not held back."""
+    """Collect stop signals in the yielded list, for the caller to act on. A second Ctrl-C stops at once."""
     received: list[int] = []
 
-    def note(number: int, _: object) -> None:
-        # A scheduler and a launcher may each send SIGTERM, so a second one means nothing.
-        if number == signal.SIGINT and number in received:
+    def record_signal(signal_number: int, _frame: object) -> None:
+        # A scheduler and a launcher may each send SIGTERM, so a second one of those is not more urgent.
+        if signal_number == signal.SIGINT and signal_number in received:
             raise KeyboardInterrupt
-        if not received and is_main_process():  # unbuffered, since this may interrupt other output
+        if not received and is_main_process():
+            # This write is unbuffered, because the handler may have interrupted other output.
             os.write(2, b"\n  Saving a checkpoint after this step. Ctrl-C again stops without one.\n")
-        received.append(number)
+        received.append(signal_number)
 
-    possible = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS if possible}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+        for signal_number in STOP_SIGNALS:
+            previous_handlers[signal_number] = signal.signal(signal_number, record_signal)
     try:
         yield received
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        for signal_number, handler in previous_handlers.items():
+            signal.signal(signal_number, handler)

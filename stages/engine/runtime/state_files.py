@@ -1,4 +1,8 @@
-"""Nested dicts and lists of tensors and plain values, as one safetensors file. Reading one runs no code."""
+"""A nested state dict as one safetensors file. Unlike a pickle, such a file runs no code when it is read.
+
+The nesting and the plain values are stored as JSON in the file's metadata. There, each tensor is replaced
+by `{"$tensor": its name in the file}`.
+"""
 
 import json
 from pathlib import Path
@@ -8,27 +12,37 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+STRUCTURE_KEY = "outline"
+TENSOR_KEY = "$tensor"
+
 
 def write_state(state: Any, path: Path) -> None:
+    """Write nested dicts and lists of tensors and JSON values."""
     tensors: dict[str, Tensor] = {}
 
-    def outline(value: Any, name: str) -> Any:
+    def extract_tensors(value: Any, name: str) -> Any:
+        name = name.lstrip("/")
         if isinstance(value, Tensor):
             tensors[name] = value.detach().contiguous()
-            return {"$tensor": name}
-        if isinstance(value, dict | list):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            inner = {key: outline(item, f"{name}/{key}".lstrip("/")) for key, item in items}
-            return inner if isinstance(value, dict) else list(inner.values())
+            return {TENSOR_KEY: name}
+        if isinstance(value, dict):
+            return {key: extract_tensors(item, f"{name}/{key}") for key, item in value.items()}
+        if isinstance(value, list):
+            return [extract_tensors(item, f"{name}/{index}") for index, item in enumerate(value)]
         return value
 
-    shape = json.dumps(outline(state, ""))
-    save_file(tensors, path, {"outline": shape})
+    structure = extract_tensors(state, "")
+    save_file(tensors, path, metadata={STRUCTURE_KEY: json.dumps(structure)})
 
 
 def read_state(path: Path) -> Any:
+    """Read what `write_state` wrote, with the tensors on the CPU. As in any JSON, dict keys are strings."""
     with safe_open(path, "pt") as file:
-        return json.loads(
-            file.metadata()["outline"],
-            object_hook=lambda own: file.get_tensor(own["$tensor"]).clone() if "$tensor" in own else own,
-        )
+
+        def insert_tensor(json_object: dict[str, Any]) -> Any:
+            if TENSOR_KEY not in json_object:
+                return json_object
+            # The clone outlives the memory-mapped file, which a later checkpoint deletes.
+            return file.get_tensor(json_object[TENSOR_KEY]).clone()
+
+        return json.loads(file.metadata()[STRUCTURE_KEY], object_hook=insert_tensor)

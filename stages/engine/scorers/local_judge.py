@@ -12,7 +12,7 @@ from trueup.stages.engine.modeling.forward import infer, last_tokens, token_logp
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.scorers.llm_judge import ANSWER_LETTERS, Comparison
 
-# Text rarely has more characters per token than this, so the first cut of a long text loses nothing that fits.
+# Text rarely has more characters per token, so a first cut at this rate loses nothing that would fit.
 MAX_CHARACTERS_PER_TOKEN = 16
 
 

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trueup
@@ -116,9 +115,8 @@ def test_a_local_model_judges_by_its_odds_of_each_letter(tmp_path):
     def first_wins(*answers):
         request = Comparison([tiny.user("Q?")], *answers, DEFAULT_QUESTION).messages()
         ids = tokenizer.apply_chat_template(request, add_generation_prompt=True, return_tensors="pt")
-        return torch.softmax(model(**ids).logits[0, -1, tokenizer.convert_tokens_to_ids(["A", "B"])], 0)[
-            0
-        ].item()
+        letter_logits = model(**ids).logits[0, -1, tokenizer.convert_tokens_to_ids(["A", "B"])]
+        return letter_logits.softmax(0)[0].item()
 
     rows = [{"prompt": "Q?", "chosen": text, "rejected": "no"} for text in ("The owl.", "long " * 5000)]
     fitting, too_long = trueup.score(f"chat:{folder}", tiny.write_jsonl(tmp_path / "a.jsonl", rows))
