@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
+# Importing Rich draws from Python's global random generator, which importing trueup must not do.
+lazy from rich.console import Console
 lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trueup.stages.engine.runtime.process import is_main_process

@@ -32,6 +32,8 @@ class ScorerImporter:
         self.code = code
         self._module_names = set(code.modules)
         self._modules: dict[str, ModuleType] = {}
+        # Printing a warning can import Rich, so warnings wait until this importer has left sys.meta_path.
+        self._warnings: list[str] = []
 
     def run_file(self) -> ModuleType:
         """Run the scorer's own file. Call it while the importer is active."""
@@ -50,7 +52,9 @@ class ScorerImporter:
         if not module_path:
             file = untracked_file(name)
             if file:
-                say(f"{file} is not a module of the scorer's folder, so editing it will not rerun a stage.")
+                self._warnings.append(
+                    f"{file} is not a module of the scorer's folder, so editing it will not rerun a stage."
+                )
             return None
         self._module_names.add(name)
         if module_path.is_dir():
@@ -59,7 +63,9 @@ class ScorerImporter:
             return spec
         source = self.code.sources.get(module_path)
         if source is None:
-            say(f"No import statement names {module_path}, so a change to it will not rerun a stage.")
+            self._warnings.append(
+                f"No import statement names {module_path}, so a change to it will not rerun a stage."
+            )
             source = module_path.read_bytes()
         return _SourceLoader(name, module_path, source).spec()
 
@@ -80,6 +86,8 @@ class ScorerImporter:
                 sys.meta_path.remove(self)
                 self._modules = _pop_modules(self._module_names)
                 sys.modules.update(shadowed_modules)
+                while self._warnings:
+                    say(self._warnings.pop(0))
 
 
 class _SourceLoader(SourceFileLoader):

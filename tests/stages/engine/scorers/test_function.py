@@ -1,6 +1,7 @@
 """Reward functions: what they import, and how they fail."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -135,3 +136,14 @@ def test_a_function_may_be_annotated_with_a_name_that_only_type_checkers_import(
         ],
     )
     assert load_function(f"{tmp_path}/typed.py:gold")(CHAT, [{"gold": 2}]) == [2.0]
+
+
+def test_importing_the_scorers_loads_no_torch_and_draws_no_random_number():
+    program = """
+import random, sys
+state = random.getstate()
+import trueup.stages.engine.scorers.loading
+assert random.getstate() == state
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
