@@ -1,4 +1,4 @@
-"""The commands that look at a run, a model or data."""
+"""The commands that examine runs, models and data, such as `inspect`, `report` and `eval`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,114 +7,159 @@ import typer
 
 from trueup.configs.errors import UserError
 from trueup.pipeline.cli.options import Examples, Json, Shots
+from trueup.pipeline.cli.use import MaxNewTokens, ModelName, Temperature
+lazy from trueup.pipeline.inference.evaluate import print_evaluation
+lazy from trueup.pipeline.inference.score import score_file
+lazy from trueup.pipeline.inspect.compare import print_comparison
+lazy from trueup.pipeline.inspect.show import print_differences, print_status
+lazy from trueup.pipeline.inspect.token_view import print_trace
+lazy from trueup.pipeline.preflight.check import check_files
+lazy from trueup.pipeline.report.page import write_report
+lazy from trueup.stages.engine.runtime.console import printable
 
 app = typer.Typer()
 
 
 @app.command()
 def inspect(
-    path: Annotated[str, typer.Argument(help="A run, a stage, a checkpoint or a Hugging Face folder.")],
+    path: Annotated[
+        str, typer.Argument(help="The folder to inspect: a run, a stage, a checkpoint or any model.")
+    ],
     other: Annotated[
-        Path | None, typer.Argument(help="Show what differs in this one.", show_default=False)
+        Path | None,
+        typer.Argument(help="Give a second folder to see only how the two differ.", show_default=False),
     ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Check the hashes of large files too.")] = False,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Show this prompt's tokens, chances and attention.")
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Show the model's answer to this prompt, with its token probabilities and attention.",
+        ),
     ] = None,
     layer: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Whose attention.  [default: all]")
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Show the attention of this layer.  [default: the mean of all]"
+        ),
     ] = None,
     head: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Whose attention.  [default: all]")
+        int | None,
+        typer.Option(min=0, metavar="N", help="Show the attention of this head.  [default: the mean of all]"),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the status, lineage, data, curves and results of a run or a model, or look at one prompt in it."""
-    if (other and prompt is not None) or (prompt is None and (layer, head) != (None, None)):
-        raise UserError("--prompt looks into one model, and --layer and --head go with it.")
+    """Show the status, lineage, data, curves and results of a run or a model."""
     if prompt is not None:
-        from trueup.pipeline.inspect.token_view import print_look
-
-        return print_look(path, prompt, layer, head, as_json)
-    from trueup.pipeline.inspect.show import inspect_pair, inspect_path
-
-    return inspect_pair(Path(path), other, as_json) if other else inspect_path(Path(path), as_json, verify)
+        if other:
+            raise UserError("--prompt works on one model. Leave out the second folder.")
+        print_trace(path, prompt, layer, head, as_json)
+    elif layer is not None or head is not None:
+        raise UserError("--layer and --head choose the attention to show for a prompt. Add --prompt TEXT.")
+    elif other:
+        print_differences(Path(path), other, as_json)
+    else:
+        print_status(Path(path), as_json, verify)
 
 
 @app.command()
 def compare(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run folder whose models are compared.")],
     prompt: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Any number of times.  [default: held-out ones]")
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Answer this prompt. Repeat the option for more.  [default: held-out prompts]",
+        ),
     ] = None,
     scorer: Annotated[
-        str | None, typer.Option(metavar="NAME", help="[default: the run's reward model]")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Score the answers with this scorer.  [default: the run's reward model]"
+        ),
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 1.0,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 96,
+    temperature: Temperature = 1.0,
+    max_new_tokens: MaxNewTokens = 96,
     as_json: Json = False,
 ) -> None:
     """Let the pretrained, SFT and aligned models answer the same prompts, side by side."""
-    from trueup.pipeline.inspect.compare import compare_models
-
-    compare_models(folder, prompt or [], scorer, temperature, max_new_tokens, as_json)
+    print_comparison(folder, prompt or [], scorer, temperature, max_new_tokens, as_json)
 
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR ...", help="One run, or several to compare.")],
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR ...", help="Give one run folder, or several to compare them.")
+    ],
     to: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="[default: report.html, in DIR if it is one]")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write the report to this file.  "
+            "[default: report.html in DIR, or in the current folder for several runs]",
+        ),
     ] = None,
 ) -> None:
-    """Write one HTML file that opens offline. Every run ends by writing its own."""
-    from trueup.pipeline.report.page import write_report
-    from trueup.stages.engine.runtime.console import printable
-
-    print(printable(str(write_report(folders, to))))
+    """Write an HTML report that opens offline. Every run also writes one when it ends."""
+    path = write_report(folders, to)
+    print(printable(str(path)))
 
 
 @app.command()
 def score(
     scorer: Annotated[
-        str, typer.Argument(help="A run or model folder, a hub name, file.py:function or chat:MODEL.")
+        str,
+        typer.Argument(
+            help="The scorer: a run folder (its reward model), a model folder, a hub name, "
+            "file.py:function or chat:MODEL."
+        ),
     ],
-    data: Annotated[str, typer.Option(metavar="FILE", help="Chats or preference pairs: any source.")],
+    data: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE", help="Score the chats or preference pairs in this file, folder or hub dataset."
+        ),
+    ],
     as_json: Json = False,
 ) -> None:
-    """Score each answer in a file: a line for each record, with two scores for a pair."""
-    from trueup.pipeline.inference.score import score_file
-
+    """Score each answer in a file. Each record gets a line, which for a pair has two scores."""
     score_file(scorer, data, as_json)
 
 
 @app.command("eval")
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A run folder (its last policy), a stage or a hub name.")],
+    model: ModelName,
     task: Annotated[
         str,
         typer.Option(
             metavar="NAME",
-            help="perplexity, lambada, multiple-choice, labels, translation, summary or answer.",
+            help="The task is perplexity, lambada, multiple-choice, labels, translation, summary or answer.",
         ),
     ],
-    data: Annotated[str, typer.Option(metavar="FILE", help="The text or the problems: any source.")],
+    data: Annotated[str, typer.Option(metavar="FILE", help="Evaluate on this file, folder or hub dataset.")],
     train: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Text for the Markov chains.  [default: they learn as they go]"),
+        typer.Option(
+            metavar="FILE",
+            help="For perplexity, train the Markov-chain baselines on this text. "
+            "Without it, they learn from --data as they go through it.",
+        ),
     ] = None,
     max_length: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Of a window.  [default: what the model knows, up to 2,048]"),
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="For perplexity, use a sliding window of this many tokens.  "
+            "[default: the length that trueup pretrained the model at, or else its context, up to 2,048]",
+        ),
     ] = None,
     examples: Examples = None,
     shots: Shots = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's perplexity, or how well it does a task."""
-    from trueup.pipeline.inference.evaluate import evaluate
-
-    evaluate(
+    print_evaluation(
         model, task, data, train=train, max_length=max_length, examples=examples, shots=shots, as_json=as_json
     )
 
@@ -122,7 +167,6 @@ def evaluate(
 data_app = typer.Typer(
     help="Look at data before training on it.", no_args_is_help=True, rich_markup_mode=None
 )
-
 app.add_typer(data_app, name="data")
 
 
@@ -132,20 +176,23 @@ def check(
         list[str],
         typer.Argument(
             metavar="FILE ... [key=value ...]",
-            help="Files, folders, globs or hub datasets, then keys such as columns or encoding.",
+            help="Give files, folders, globs or hub datasets, and then any keys for reading them, "
+            "such as columns or encoding.",
         ),
     ],
     kind: Annotated[
         str,
-        typer.Option(metavar="text|sft|preference|prompts|finetune|translate", help="What the data is for."),
+        typer.Option(
+            metavar="text|sft|preference|prompts|finetune|translate", help="Read the data as this kind."
+        ),
     ],
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Whose tokenizer and template to use.")
+        str | None, typer.Option(metavar="NAME", help="Use this model's tokenizer and chat template.")
     ] = None,
-    max_length: Annotated[int | None, typer.Option(metavar="N", help="Tokens per sequence.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(metavar="N", help="Show what a limit of N tokens per sequence would cut.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the layout, what is dropped or cut, and what a model will see."""
-    from trueup.pipeline.preflight.check import check_files
-
+    """Show the data's format, what is dropped or truncated, and what a model will see."""
     check_files(arguments, kind, {"model": model, "max_length": max_length}, as_json)

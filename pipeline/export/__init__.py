@@ -1,1 +1,1 @@
-"""`trueup export`: a model in a form to hand on."""
+"""`trueup export`: write a model for transformers, or for llama.cpp and Ollama."""

@@ -1,4 +1,4 @@
-"""Which files of a model's folder are shipped, and what is taken out of them."""
+"""Chooses which files of a model's folder an export copies, and removes local paths from them."""
 
 import json
 import shutil
@@ -10,9 +10,10 @@ from trueup.pipeline.run.privacy import is_absolute
 from trueup.stages.engine.runtime import checksums
 from trueup.stages.engine.runtime.hub import extra_templates
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-# The names under which transformers' tokenizers for language models look for their files.
+# The tokenizers of transformers' language models look for their files under these names.
 TOKENIZER_FILES = (
     "tokenizer.json",
     "added_tokens.json",
@@ -31,45 +32,45 @@ TOKENIZER_FILES = (
     "sentencepiece.bpe.model",
 )
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
-_PATH_KEYS = ("_path", "_file", "_dir")
+_PATH_KEY_SUFFIXES = ("_path", "_file", "_dir")
 
 
 def copy_model(folder: Path, target: Path) -> None:
     """Copy what the model and its tokenizer need, and their licence."""
-    for path in shipped_files(folder):
+    for path in _exported_files(folder):
         copy = target / path.relative_to(folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
 
 
-def shipped_files(folder: Path) -> list[Path]:
+def _exported_files(folder: Path) -> list[Path]:
+    """Only known files are exported, because anything else in the folder may be private."""
     names = [*CONFIGS, *TOKENIZER_FILES, *LICENCES]
-    versioned_tokenizers = _content(folder / "tokenizer_config.json").get("fast_tokenizer_files", [])
+    versioned_tokenizers = _read_json(folder / "tokenizer_config.json").get("fast_tokenizer_files", [])
     names += [Path(name).name for name in versioned_tokenizers]
     files = [folder / name for name in names if (folder / name).is_file()]
-    files += [*_weights(folder), *extra_templates(folder)]
-    if (
-        folder / checksums.CHECKSUMS_FILE
-    ).is_file():  # what was added after the stage finished is no part of it
-        made = _content(folder / checksums.CHECKSUMS_FILE)
-        return [path for path in files if path.relative_to(folder).as_posix() in made]
-    return files
+    files += [*_weight_files(folder), *extra_templates(folder)]
+    if not (folder / checksums.CHECKSUMS_FILE).is_file():
+        return files
+    # A file that someone added after the stage finished is no part of the model.
+    hashes = _read_json(folder / checksums.CHECKSUMS_FILE)
+    return [path for path in files if path.relative_to(folder).as_posix() in hashes]
 
 
 def remove_local_paths(folder: Path) -> None:
-    """Take out of the configs where the model and its tokenizer were once loaded from."""
+    """Rewrite a folder's configs without the paths that the model and its tokenizer were loaded from."""
     for path in (folder / name for name in CONFIGS):
-        content = _content(path)
+        content = _read_json(path)
         public = _without_paths(content)
         if public != content:
             path.write_text(json.dumps(public, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _weights(folder: Path) -> list[Path]:
-    """The files that transformers would load, which prefers a single one to shards."""
+def _weight_files(folder: Path) -> list[Path]:
+    """Return the weight files that transformers would load. It prefers a single file to shards."""
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
-    names = set(_content(folder / WEIGHTS_INDEX).get("weight_map", {}).values())
+    names = set(_read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())
     shards = [folder / Path(name).name for name in sorted(names)]
     if not shards or not all(path.is_file() for path in shards):
         raise UserError(
@@ -87,11 +88,11 @@ def _without_paths(value: Any) -> Any:
 
 
 def _is_local_path(key: str, value: Any) -> bool:
-    """The key has to say so too, because a token or a label may begin with a slash."""
-    return key.endswith(_PATH_KEYS) and isinstance(value, str) and is_absolute(value)
+    """The key must look like a path's too, because a token or a label may begin with a slash."""
+    return key.endswith(_PATH_KEY_SUFFIXES) and isinstance(value, str) and is_absolute(value)
 
 
-def _content(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except ValueError, TypeError:

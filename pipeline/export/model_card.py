@@ -1,4 +1,4 @@
-"""A model card from a model's lineage. It names files but no folders, and quotes no data."""
+"""Writes a model card from the manifests of a model's lineage. It names no folders and quotes no data."""
 
 import re
 from pathlib import Path
@@ -8,85 +8,108 @@ import yaml
 from trueup.configs.recipe import names_in
 from trueup.configs.schema import STAGES
 from trueup.configs.sources import hub_dataset
-from trueup.pipeline.run.formatting import shown
-from trueup.pipeline.run.human_feedback import people, people_lines
+from trueup.pipeline.run.formatting import format_value
+from trueup.pipeline.run.human_feedback import feedback_lines, summarise_feedback
 from trueup.pipeline.run.models import manifest_of, run_of
 from trueup.pipeline.run.privacy import is_absolute, public_name, public_text
 from trueup.pipeline.run.run_folder import Manifest, find_result, read_manifest
 from trueup.pipeline.run.summary import achievement
 
-# Of the stages whose models do not continue text.
-PIPELINE_TAGS = {
+# The hub's pipeline tag is "text-generation" for every other stage.
+_PIPELINE_TAGS = {
     "reward": "text-classification",
     "finetune": "text-classification",
     "translate": "translation",
 }
-_SOURCES = ("data", "pretrain_data", "scorer", "reward", "judge")
-_SETTINGS = ("steps", "batch_size", "learning_rate", "lora", "kl_target", "beta", "seed")
+# The card lists whichever of these keys a stage's config has.
+_SOURCE_KEYS = ("data", "pretrain_data", "scorer", "reward", "judge")
+_HYPERPARAMETERS = ("steps", "batch_size", "learning_rate", "lora", "kl_target", "beta", "seed")
 
 
 def model_card(folder: Path, title: str) -> str:
-    run, lineage = run_of(folder), _lineage(folder)
-    last = lineage[-1] if lineage else None
-    base = next((own["config"]["model"] for own in lineage if "model" in own["inputs"]), None)
-    datasets = {
-        hub[0]
-        for own in lineage
-        for name in names_in(own["config"].get("data"))
-        if (hub := hub_dataset(name))
-    }
-    header = {
-        "library_name": "transformers",
-        "pipeline_tag": PIPELINE_TAGS.get(last["stage"] if last else "", "text-generation"),
-        "tags": ["trueup", *(own["stage"] for own in lineage)],
-        "base_model": base if base and not is_absolute(base) else None,
-        "datasets": sorted(datasets) or None,
-    }
-    lines = [
-        "---",
-        yaml.safe_dump({key: own for key, own in header.items() if own}).strip(),
-        "---",
-        "",
-        f"# {_code(title)}",
-        "",
-    ]
-    start = f"from {_code(public_name(base))}" if base else "from scratch"
-    lines.append(
-        f"Trained with trueup, {start}." if lineage else "Exported by trueup, which did not train it."
-    )
-    if base:
+    """Return the README.md for the model in a folder."""
+    lineage = _lineage(folder)
+    base_model = next((stage["config"]["model"] for stage in lineage if "model" in stage["inputs"]), None)
+    lines = ["---", _front_matter(lineage, base_model), "---", "", f"# {_inline_code(title)}", ""]
+    if not lineage:
+        lines.append("Exported by trueup, which did not train it.")
+        return "\n".join(lines) + "\n"
+
+    if base_model:
+        lines.append(f"Trained with trueup, from {_inline_code(public_name(base_model))}.")
         lines.append("The licences of that model and of the data apply to it.")
-    for own in lineage:
-        config = own["config"]
-        lines += ["", f"## {own['stage']}", ""]
-        for key in _SOURCES:
-            if names := names_in(config.get(key)):
-                lines.append(f"- {key}: {', '.join(_code(public_name(name)) for name in names)}")
-        if "feedback" in own["inputs"]:
-            lines.append("- people's judgements, made on trueup's labelling page")
-        lines.append(
-            "- "
-            + ", ".join(f"{key}={shown(config[key])}" for key in _SETTINGS if config.get(key) is not None)
-        )
-        result = achievement(own) if "metrics" in own else "a checkpoint of an unfinished stage, not measured"
-        lines += ["", *(f"    {line}" for line in public_text(result).splitlines())]
-    if run and last and (facts := people(run, {last["stage"]: last})).get("verdicts"):
-        lines += ["", "## Tested by people", "", *(f"- {line}" for line in people_lines(facts))]
-    if last:
-        lines += ["", "Made with " + ", ".join(map(" ".join, last["libraries"].items())) + "."]
+    else:
+        lines.append("Trained with trueup, from scratch.")
+    for manifest in lineage:
+        lines += _stage_section(manifest)
+    lines += _human_evaluation_section(run_of(folder), lineage[-1])
+    libraries = ", ".join(f"{library} {version}" for library, version in lineage[-1]["libraries"].items())
+    lines += ["", f"Made with {libraries}."]
     return "\n".join(lines) + "\n"
 
 
 def _lineage(folder: Path) -> list[Manifest]:
-    run, found = run_of(folder), {}
-    waiting = [manifest_of(folder)]
-    while waiting:
-        if own := waiting.pop():
-            found[own["stage"]] = own
-            places = (find_result(run, *parent) for parent in own["parents"].items() if run)
-            waiting += [read_manifest(place) for place in places if place]
-    return [found[stage] for stage in STAGES if stage in found]
+    """Return the manifests of a stage and of all its ancestors that the run still has, in training order."""
+    run = run_of(folder)
+    manifests = {}
+    to_visit = [manifest_of(folder)]
+    while to_visit:
+        manifest = to_visit.pop()
+        if not manifest:
+            continue
+        manifests[manifest["stage"]] = manifest
+        for stage, fingerprint in manifest["parents"].items():
+            if run and (parent := find_result(run, stage, fingerprint)):
+                to_visit.append(read_manifest(parent))
+    return [manifests[stage] for stage in STAGES if stage in manifests]
 
 
-def _code(text: str) -> str:
+def _front_matter(lineage: list[Manifest], base_model: str | None) -> str:
+    """Return the YAML metadata that the Hugging Face hub reads."""
+    stages = [manifest["stage"] for manifest in lineage]
+    last_stage = stages[-1] if stages else ""
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": _PIPELINE_TAGS.get(last_stage, "text-generation"),
+        "tags": ["trueup", *stages],
+    }
+    if base_model and not is_absolute(base_model):
+        metadata["base_model"] = base_model
+    sources = [name for manifest in lineage for name in names_in(manifest["config"].get("data"))]
+    if datasets := {dataset[0] for dataset in map(hub_dataset, sources) if dataset}:
+        metadata["datasets"] = sorted(datasets)
+    return yaml.safe_dump(metadata).strip()
+
+
+def _stage_section(manifest: Manifest) -> list[str]:
+    config = manifest["config"]
+    lines = ["", f"## {manifest['stage']}", ""]
+    for key in _SOURCE_KEYS:
+        names = [_inline_code(public_name(name)) for name in names_in(config.get(key))]
+        if names:
+            lines.append(f"- {key}: {', '.join(names)}")
+    if "feedback" in manifest["inputs"]:
+        lines.append("- people's judgements, made on trueup's labelling page")
+    settings = [
+        f"{key}={format_value(config[key])}" for key in _HYPERPARAMETERS if config.get(key) is not None
+    ]
+    lines += [f"- {', '.join(settings)}", ""]
+
+    result = (
+        achievement(manifest)
+        if "metrics" in manifest
+        else "a checkpoint of an unfinished stage, not measured"
+    )
+    return lines + [f"    {line}" for line in public_text(result).splitlines()]
+
+
+def _human_evaluation_section(run: Path | None, manifest: Manifest) -> list[str]:
+    feedback = summarise_feedback(run, {manifest["stage"]: manifest}) if run else {}
+    if not feedback.get("verdicts"):
+        return []
+    return ["", "## Tested by people", "", *(f"- {line}" for line in feedback_lines(feedback))]
+
+
+def _inline_code(text: str) -> str:
+    """Quote a name as Markdown code. A backtick or a line break in it would end the quotation."""
     return "`" + re.sub(r"[`\s]", " ", text) + "`"

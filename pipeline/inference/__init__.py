@@ -1,1 +1,1 @@
-"""Using a trained model: chat, predictions, scores and evaluation."""
+"""The commands that use a trained model: `chat`, `predict`, `score` and `eval`."""

@@ -1,74 +1,106 @@
-"""GPT-2's way to get a task done without training: write a text that the answer would continue."""
+"""Zero-shot and few-shot prompting as in GPT-2: the prompt is a text that the answer would continue."""
 
+import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trueup.configs.errors import UserError
 from trueup.data.formats.labelled import LabelledText
-from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
-from trueup.stages.engine.metrics.likelihood import opening_ids, plain_ids
+lazy from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
+lazy from trueup.stages.engine.metrics.likelihood import opening_ids, plain_ids
+lazy from trueup.stages.engine.modeling.network import Network
+
+SHOTS = 8  # This is the default number of examples in a prompt.
 
 
-@dataclass(frozen=True)
-class Pattern:
-    before: str
-    cue: str
-    new_tokens: int
+@dataclass(frozen=True, kw_only=True)
+class PromptTemplate:
+    """How a base model is prompted for one task, and how its answer is sampled."""
+
+    examples: str = ""  # These solved examples begin every prompt.
+    prefix: str = ""
+    cue: str  # This follows the input text, and the answer follows it.
+    max_new_tokens: int
     top_k: int = 1
+    max_sentences: int | None = None
+    may_truncate_input: bool = False
+
+    def prompt(self, text: str) -> str:
+        return self.examples + self.prefix + text + self.cue
 
 
-# As in Radford et al. (2019), who sample a summary from the two likeliest tokens because greedy ones repeat.
-PATTERNS = {
-    "summary": Pattern("", "\nTL;DR:", 100, top_k=2),
-    "translation": Pattern("", " =", 128),
-    "answer": Pattern("Q: ", "\nA:", 32),
+# These follow Radford et al. (2019), who sample summaries from the top two tokens because greedy ones repeat.
+# The start of an article can stand for the whole article, but half a question cannot stand for the question.
+_TEMPLATES = {
+    "summary": PromptTemplate(
+        cue="\nTL;DR:", max_new_tokens=100, top_k=2, max_sentences=3, may_truncate_input=True
+    ),
+    "translation": PromptTemplate(cue=" =", max_new_tokens=128),
+    "answer": PromptTemplate(prefix="Q: ", cue="\nA:", max_new_tokens=32),
 }
-SUMMARY_SENTENCES = 3
 
 
-def continue_pattern(
-    sampler: Sampler, task: str, examples: Sequence[LabelledText], texts: Sequence[str]
-) -> list[str]:
-    """The first line that the model writes after the examples and each text."""
-    network, pattern = sampler.network, PATTERNS[task]
-    new_tokens, start = min(pattern.new_tokens, network.max_positions // 2), opening_ids(network)
-    shown = "".join(f"{pattern.before}{own.texts[0]}{pattern.cue} {own.label}\n" for own in examples)
-    # Each prompt is tokenised whole, since a token may span the end of a text and the start of its cue.
-    prompts = plain_ids(network, [shown + pattern.before + text + pattern.cue for text in texts])
-    lead, cue = plain_ids(network, [shown, pattern.cue])
-    room = network.max_positions - new_tokens - len(start)
-    # The start of an article can stand for it. Half a question cannot.
-    if max(map(len, prompts)) > room and (task != "summary" or len(lead) > room // 2):
-        advice = "Lower --shots, or shorten it" if examples else "Shorten it"
+def few_shot_template(task: str, candidates: Sequence[LabelledText], shots: int = SHOTS) -> PromptTemplate:
+    """Return a task's template with up to `shots` examples. The draw from `candidates` has a fixed seed."""
+    zero_shot = _TEMPLATES[task]
+    examples = random.Random(0).sample(candidates, min(shots, len(candidates)))
+    lines = [f"{zero_shot.prompt(example.texts[0])} {example.label}\n" for example in examples]
+    return replace(zero_shot, examples="".join(lines))
+
+
+def complete_prompts(sampler: Sampler, template: PromptTemplate, texts: Sequence[str]) -> list[str]:
+    """Return the first line that the model writes after the prompt for each text."""
+    network = sampler.network
+    max_new_tokens = min(template.max_new_tokens, network.max_positions // 2)
+    temperature = 1.0 if template.top_k > 1 else 0.0
+    prompts = _encode_prompts(network, template, texts, max_new_tokens)
+    completions = []
+    for token_ids, text in zip(prompts, texts, strict=True):
+        prompt = np.array(token_ids, np.int32)
+        request = Request(prompt, max_new_tokens, temperature, seed=text, top_k=template.top_k)
+        completions.append(sampler.submit(request))
+
+    def decode(completion: Completion) -> str:
+        return network.codec.decode_text(completion.tokens).lstrip()
+
+    while running := [completion for completion in completions if not completion.done]:
+        sampler.step()
+        for completion in running:
+            completion.cancelled = bool(completion.tokens) and "\n" in decode(completion)
+    sampler.reset()
+
+    lines = [decode(completion).partition("\n")[0].strip() for completion in completions]
+    if template.max_sentences:
+        return [_first_sentences(line, template.max_sentences) for line in lines]
+    return lines
+
+
+def _encode_prompts(
+    network: Network, template: PromptTemplate, texts: Sequence[str], max_new_tokens: int
+) -> list[list[int]]:
+    """Tokenise each text's prompt, so that it leaves room in the context for `max_new_tokens`."""
+    start_ids = opening_ids(network)
+    max_length = network.max_positions - max_new_tokens - len(start_ids)
+    # Each prompt is tokenised whole, because a token may span the end of the text and the start of the cue.
+    prompts = plain_ids(network, [template.prompt(text) for text in texts])
+    example_ids, cue_ids = plain_ids(network, [template.examples, template.cue])
+    may_truncate = template.may_truncate_input and len(example_ids) <= max_length // 2
+    if max(map(len, prompts)) > max_length and not may_truncate:
+        advice = "Lower --shots, or shorten it" if template.examples else "Shorten it"
         raise UserError(
             f"A text does not fit the model's context of {network.max_positions:,} tokens. {advice}."
         )
-    prompts = [ids if len(ids) <= room else ids[: room - len(cue)] + cue for ids in prompts]
 
-    def line(reply: Completion) -> tuple[str, str, str]:
-        return network.codec.decode_text(reply.tokens).lstrip().partition("\n")
+    def truncate(token_ids: list[int]) -> list[int]:
+        if len(token_ids) <= max_length:
+            return token_ids
+        return token_ids[: max_length - len(cue_ids)] + cue_ids
 
-    replies = [
-        sampler.submit(
-            Request(
-                np.array(start + ids, np.int32),
-                new_tokens,
-                float(pattern.top_k > 1),
-                text,
-                top_k=pattern.top_k,
-            )
-        )
-        for ids, text in zip(prompts, texts, strict=True)
-    ]
-    while running := [reply for reply in replies if not reply.done]:
-        sampler.step()
-        for reply in running:
-            reply.cancelled = bool(reply.tokens and line(reply)[1])
-    sampler.reset()
-    lines = [line(reply)[0].strip() for reply in replies]
-    if task == "summary":
-        return [" ".join(re.split(r"(?<=[.!?])\s+", own)[:SUMMARY_SENTENCES]) for own in lines]
-    return lines
+    return [start_ids + truncate(token_ids) for token_ids in prompts]
+
+
+def _first_sentences(text: str, count: int) -> str:
+    return " ".join(re.split(r"(?<=[.!?])\s+", text)[:count])

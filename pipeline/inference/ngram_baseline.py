@@ -1,42 +1,59 @@
-"""Markov chains over tokens, as baselines for a model's perplexity."""
+"""Bigram and trigram models over tokens, as baselines for a language model's perplexity."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-ORDERS = (1, 2)
+ORDERS = (1, 2)  # A Markov chain's order is the number of tokens in its context.
 
 
-class Chains:
-    """Counts of what follows up to two tokens, each smoothed towards the shorter (Witten and Bell, 1991)."""
+class MarkovBaseline:
+    """A Markov chain for each order, smoothed towards the order below it (Witten and Bell, 1991)."""
 
-    def __init__(self, vocabulary: int) -> None:
-        self._vocabulary = vocabulary
-        self._runs, self._totals, self._kinds = (Counter[tuple[int, ...]]() for _ in range(3))
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._ngram_counts = Counter[tuple[int, ...]]()
+        self._context_counts = Counter[tuple[int, ...]]()
+        self._distinct_followers = Counter[tuple[int, ...]]()
 
-    def learn(self, ids: Sequence[int]) -> None:
-        for place in range(1, len(ids)):
-            self._count(ids, place)
+    def train(self, token_ids: Sequence[int]) -> None:
+        for position in range(1, len(token_ids)):
+            self._count_ngrams(token_ids, position)
 
-    def nats(self, documents: Iterable[Sequence[int]], *, learning: bool) -> list[float]:
-        """The surprise of each order's chain at all but the first tokens. It may learn as it goes."""
+    def nats(self, documents: Iterable[Sequence[int]], *, train_online: bool) -> list[float]:
+        """Return each order's total negative log-likelihood of all but the documents' first tokens.
+
+        With `train_online`, each token is added to the counts once it has been predicted.
+        """
         totals = [0.0] * len(ORDERS)
-        for ids in documents:
-            for place in range(1, len(ids)):
-                chance = 1 / self._vocabulary
-                for order in (0, *ORDERS):
-                    run = tuple(ids[place - order : place + 1]) if order <= place else None
-                    if run and (kinds := self._kinds[run[:-1]]):
-                        chance = (self._runs[run] + kinds * chance) / (self._totals[run[:-1]] + kinds)
-                    if order:
-                        totals[order - 1] -= math.log(chance)
-                if learning:
-                    self._count(ids, place)
+        for token_ids in documents:
+            for position in range(1, len(token_ids)):
+                probability = self._interpolate(token_ids, position, 0, 1 / self._vocab_size)
+                for index, order in enumerate(ORDERS):
+                    probability = self._interpolate(token_ids, position, order, probability)
+                    totals[index] -= math.log(probability)
+                if train_online:
+                    self._count_ngrams(token_ids, position)
         return totals
 
-    def _count(self, ids: Sequence[int], place: int) -> None:
-        for order in range(min(max(ORDERS), place) + 1):
-            run = tuple(ids[place - order : place + 1])
-            self._kinds[run[:-1]] += run not in self._runs
-            self._runs[run] += 1
-            self._totals[run[:-1]] += 1
+    def _interpolate(self, token_ids: Sequence[int], position: int, order: int, lower_order: float) -> float:
+        """Return a token's probability at one order, given its probability at the order below."""
+        if order > position:
+            return lower_order
+        ngram = tuple(token_ids[position - order : position + 1])
+        context = ngram[:-1]
+        followers = self._distinct_followers[context]
+        if not followers:
+            return lower_order
+        smoothed_count = self._ngram_counts[ngram] + followers * lower_order
+        return smoothed_count / (self._context_counts[context] + followers)
+
+    def _count_ngrams(self, token_ids: Sequence[int], position: int) -> None:
+        """Count the n-grams that end at a position."""
+        for order in range(min(max(ORDERS), position) + 1):
+            ngram = tuple(token_ids[position - order : position + 1])
+            context = ngram[:-1]
+            if ngram not in self._ngram_counts:
+                self._distinct_followers[context] += 1
+            self._ngram_counts[ngram] += 1
+            self._context_counts[context] += 1

@@ -1,1 +1,1 @@
-"""Looking at runs and models without changing them."""
+"""`trueup inspect` and `trueup compare`, which look at runs and models without changing them."""

@@ -1,92 +1,104 @@
-"""`trueup inspect MODEL --prompt TEXT`: one prompt, token by token."""
+"""`trueup inspect MODEL --prompt TEXT`: print a model's answer to one prompt, token by token."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import ALIGNING
-from trueup.pipeline.run.models import find_policy, manifest_of, open_policy, request_for, start_of
+from trueup.pipeline.run.models import find_policy
 from trueup.stages.engine.runtime.console import console, printable
+lazy from trueup.pipeline.inspect.token_trace import Trace, decode_attention, trace_prompt
 
-ANSWER_TOKENS = 32
-MAX_PROMPT_TOKENS = 512  # every head's weights are held at once, and they grow with its square
+MAX_RUNNERS_UP = 4
+MIN_RUNNER_UP_PROBABILITY = 0.005  # Anything lower would be printed as 0%.
+TOKEN_COLUMN_WIDTH = 14
 _SHADES = " ·░▒▓█"
 
 
-def take_look(folder: Path, prompt: str) -> dict[str, Any]:
-    """The likeliest answer. That of an aligned model comes with each token's log-ratio to the SFT model."""
-    import numpy as np
-
-    from trueup.pipeline.inspect.token_trace import answer_logprobs, look_inside
-
-    network = open_policy(folder, "fp32")
-    request = request_for(network, [{"role": "user", "content": prompt}], 0.0, ANSWER_TOKENS, 0)
-    if len(request.prompt) > MAX_PROMPT_TOKENS:
-        raise UserError(f"The prompt takes {len(request.prompt):,} tokens. Give up to {MAX_PROMPT_TOKENS}.")
-    look = {"prompt": prompt, **look_inside(network, request), "log_ratios": None}
-    del network, request
-    if (manifest_of(folder) or {}).get("stage") in ALIGNING and (start := start_of(folder)):
-        before = answer_logprobs(
-            open_policy(start, "fp32"), np.array(look["ids"], np.int32), look["prompt_tokens"]
-        )
-        look["log_ratios"] = [own - other for own, other in zip(look["logprobs"], before, strict=True)]
-    return look
-
-
-def print_look(name: str, prompt: str, layer: int | None, head: int | None, as_json: bool) -> None:
-    look = take_look(find_policy(name), prompt)
-    from trueup.pipeline.inspect.token_trace import attention_weights
-
-    weights = attention_weights(look["attention"]) if look["attention"] else None
-    for title, wanted, axis in (("layer", layer, 0), ("head", head, 1)):
-        if wanted is not None and wanted >= (count := 0 if weights is None else weights.shape[axis]):
-            raise UserError(
-                f"--{title} {wanted}, but the model has {count}, counted from 0. Give a lower one."
-            )
+def print_trace(name: str, prompt: str, layer: int | None, head: int | None, as_json: bool) -> None:
+    """Print the trace of a prompt. Attention is averaged over the layers or heads unless one is chosen."""
+    folder = find_policy(name)
+    trace = trace_prompt(folder, prompt)
+    weights = decode_attention(trace["attention"]) if trace["attention"] else None
+    layer_count, head_count = (0, 0) if weights is None else weights.shape[:2]
+    _check_index("layer", layer, layer_count)
+    _check_index("head", head, head_count)
     if as_json:
         if weights is not None:
-            look["attention"]["weights"] = weights.round(3).tolist()
-        print(json.dumps(look, ensure_ascii=False))
+            trace["attention"]["weights"] = weights.round(3).tolist()
+        print(json.dumps(trace, ensure_ascii=False))
         return
 
-    screen, asked = console(), look["prompt_tokens"]
-    tokens = list(map(visible, look["tokens"]))
-    screen.print(f"The prompt's {asked} tokens", style="bold")
-    screen.print(" ".join(tokens[:asked]), overflow="fold")
-    screen.print("\nThe likeliest answer", style="bold")
-    ratios = look["log_ratios"]
-    table = Table("token", "chance", *(["vs SFT"] if ratios else []), "runners-up", box=None, pad_edge=False)
-    for index, ((_, chance), *others) in enumerate(look["next"]):
-        rest = "  ".join(f"{visible(text)} {own:.0%}" for text, own in others[:4] if own >= 0.005)
-        ratio = [f"{ratios[index]:+.2f}"] if ratios else []
-        table.add_row(tokens[asked + index], f"{chance:.0%}", *ratio, rest)
-    screen.print(table)
-    if ratios:
-        screen.print(f"vs SFT is the log-ratio of the two models' chances. In all: {sum(ratios):+.2f} nats.")
+    screen = console()
+    tokens = list(map(visible_token, trace["tokens"]))
+    prompt_length = trace["prompt_tokens"]
+    screen.print(f"The prompt's {prompt_length} tokens", style="bold")
+    screen.print(" ".join(tokens[:prompt_length]), overflow="fold")
+    screen.print("\nThe greedy answer", style="bold")
+    screen.print(_answer_table(trace, tokens[prompt_length:]))
+    if trace["log_ratios"]:
+        total = sum(trace["log_ratios"])
+        screen.print(f"vs SFT is the log-ratio to the SFT model. Its sum is {total:+.2f} nats.")
     if weights is not None:
-        _print_attention(weights, [tokens[place] for place in look["attention"]["places"]], layer, head)
+        attended = [tokens[position] for position in trace["attention"]["places"]]
+        _print_attention(weights, attended, layer, head)
 
 
-def visible(token: str) -> str:
-    return printable(token).replace(" ", "␣").replace("\n", "↵").replace("\t", "⇥")
+def visible_token(text: str) -> str:
+    """Replace a token's whitespace and control characters with symbols that can be seen."""
+    return printable(text).replace(" ", "␣").replace("\n", "↵").replace("\t", "⇥")
+
+
+def _check_index(option: str, index: int | None, count: int) -> None:
+    if index is not None and index >= count:
+        raise UserError(
+            f"--{option} {index} is out of range: the model has {count}, counted from 0. Give a lower one."
+        )
+
+
+def _answer_table(trace: Trace, answer_tokens: list[str]) -> Table:
+    log_ratios = trace["log_ratios"]
+    table = Table("token", "probability", box=None, pad_edge=False)
+    if log_ratios:
+        table.add_column("vs SFT")
+    table.add_column("runners-up")
+    for index, top_tokens in enumerate(trace["next"]):
+        _, greedy_probability = top_tokens[0]
+        row = [answer_tokens[index], f"{greedy_probability:.0%}"]
+        if log_ratios:
+            row.append(f"{log_ratios[index]:+.2f}")
+        runners_up = [
+            f"{visible_token(text)} {probability:.0%}"
+            for text, probability in top_tokens[1 : 1 + MAX_RUNNERS_UP]
+            if probability >= MIN_RUNNER_UP_PROBABILITY
+        ]
+        table.add_row(*row, "  ".join(runners_up))
+    return table
 
 
 def _print_attention(weights: Any, tokens: list[str], layer: int | None, head: int | None) -> None:
+    """Print (layers, heads, queries, keys) weights as a heat map with a row for each query token."""
+    layer_count, head_count = weights.shape[:2]
+    layer_title = "all layers"
+    head_title = "all heads"
+    if layer is not None:
+        weights = weights[[layer]]
+        layer_title = f"layer {layer}"
+    if head is not None:
+        weights = weights[:, [head]]
+        head_title = f"head {head}"
+
     screen = console()
-    chosen = weights[slice(None) if layer is None else [layer]][:, slice(None) if head is None else [head]]
-    which = (
-        f"all {title}s" if own is None else f"{title} {own}"
-        for title, own in (("layer", layer), ("head", head))
-    )
-    screen.print(f"\nAttention of each token to those before it: {', '.join(which)}", style="bold")
-    for token, row in zip(tokens, chosen.mean((0, 1)), strict=True):
+    screen.print(f"\nAttention of each token to those before it: {layer_title}, {head_title}", style="bold")
+    for token, row in zip(tokens, weights.mean((0, 1)), strict=True):
         label = Text(token)
-        label.truncate(14, overflow="ellipsis", pad=True)
-        screen.print(
-            label + " " + "".join(_SHADES[round((len(_SHADES) - 1) * own**0.5)] for own in row).rstrip()
-        )
-    screen.print(f"--layer 0 to {len(weights) - 1} and --head 0 to {weights.shape[1] - 1} pick one.")
+        label.truncate(TOKEN_COLUMN_WIDTH, overflow="ellipsis", pad=True)
+        screen.print(label + " " + "".join(map(_shade, row)).rstrip())
+    screen.print(f"Pick one with --layer 0 to {layer_count - 1} and --head 0 to {head_count - 1}.")
+
+
+def _shade(weight: float) -> str:
+    """Most weights are small, so the square root is taken to keep them visible."""
+    return _SHADES[round((len(_SHADES) - 1) * weight**0.5)]

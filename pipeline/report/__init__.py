@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""`trueup report`: one self-contained HTML file about a run, or about several."""

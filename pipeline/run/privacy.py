@@ -1,4 +1,4 @@
-"""Names and messages as they may appear in a report or an export: without folders, and without URLs."""
+"""Removes local folders and URLs from names and messages, so that a report or an export can be shared."""
 
 import os
 import re
@@ -7,29 +7,35 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from trueup.configs.scorers import CHAT, split_chat
 
 _URL = re.compile(r"https?://[^\s'\"]+")
-# From the root to the last separator. A folder's name may have spaces, as long as none ends it.
+# This matches an absolute path from its root to its last separator.
+# A folder's name may contain spaces, as long as it does not end with one.
 _FOLDERS = re.compile(r"(?<![\w./\\])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+(?: [^\s/\\]+)*[/\\])+")
 
 
 def is_absolute(name: str) -> bool:
-    """Whether it is an absolute path on any system, since a run folder may come from another."""
+    """Whether a name is an absolute path on POSIX or on Windows. A run folder may come from either."""
     return PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
 
 
 def public_name(name: str) -> str:
-    """A file, model or scorer without its folder, and a chat judge without its URL."""
+    """Return the name of a file, model or scorer without its folder, or of an LLM judge without its URL."""
     if judge := split_chat(name):
-        return CHAT + public_name(judge[0])
+        model, _ = judge
+        return CHAT + public_name(model)
     return PureWindowsPath(name).name if is_absolute(name) else name
 
 
 def public_text(text: str) -> str:
-    """A message with only the last part of each absolute path in it, and with no URL."""
+    """Shorten each absolute path in a message to its last part, and replace each URL with a placeholder."""
     return _FOLDERS.sub("", _URL.sub("URL", text))
 
 
-def path_from(run: Path, name: str) -> str:
-    """A path relative to the run folder, or only its last part if the way there would spell it out."""
+def public_path(run: Path, name: str) -> str:
+    """Return a path relative to the run folder.
+
+    A relative path that passes through the root or enters the home folder would reveal as much as the
+    absolute one. In that case only the last part is returned.
+    """
     path = Path(name)
     if not path.is_absolute():
         return public_name(name)

@@ -1,4 +1,4 @@
-"""Who may talk to the server, and how much they may say. It stands before the API, pages and sockets."""
+"""ASGI middleware that checks the origin, the API key and the size of every request and WebSocket."""
 
 import base64
 import hmac
@@ -9,13 +9,12 @@ from urllib.parse import urlsplit
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trueup.pipeline.serving.errors import refusal
+from trueup.pipeline.serving.errors import ApiError
 
-MAX_BYTES = 1_000_000
-TOO_LARGE = f"The request is larger than {MAX_BYTES:,} bytes. Shorten it."
+MAX_BODY_BYTES = 1_000_000
+TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES:,} bytes. Shorten it."
 COOKIE = "trueup_pass"
 
 
@@ -25,67 +24,93 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-class Access:
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
-        self._app, self._key = app, key and key.encode()
-        # Not every browser sends its password to a WebSocket. This opens the pages only.
-        self._pass = self._key and hmac.new(self._key, b"pages", "sha256").hexdigest()
+class AccessControl:
+    """Without an API key, only requests to a loopback address are let through."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._api_key = (api_key or "").encode()
+        # Not every browser sends its Basic credentials to a WebSocket, so the pages also accept a cookie.
+        # The cookie is derived from the key, and gives no access to the API.
+        self._cookie_value = hmac.new(self._api_key, b"pages", "sha256").hexdigest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
-        if response := self._refusal(HTTPConnection(scope)):
-            return await (
-                response(scope, receive, send)
-                if scope["type"] == "http"
-                else send({"type": "websocket.close"})
-            )
-        received = 0
+            await self._app(scope, receive, send)
+            return
+        error = self._reason_to_refuse(HTTPConnection(scope))
+        if error is None:
+            await self._app(scope, _with_size_limit(receive), self._with_headers(scope, send))
+        elif scope["type"] == "http":
+            await error.response()(scope, receive, send)
+        else:
+            await send({"type": "websocket.close"})
 
-        async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            if (received := received + len(message.get("body", b""))) > MAX_BYTES:
-                raise HTTPException(413, TOO_LARGE)
-            return message
-
-        async def guarded(message: Message) -> None:
+    def _with_headers(self, scope: Scope, send: Send) -> Send:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                headers["X-Frame-Options"] = "DENY"  # or another site could have labels clicked
-                if self._pass and not scope["path"].startswith("/v1/"):
-                    headers.append("Set-Cookie", f"{COOKIE}={self._pass}; Path=/; HttpOnly; SameSite=Strict")
+                # Another site could otherwise put the label page in a frame, and trick people into clicking.
+                headers["X-Frame-Options"] = "DENY"
+                if self._api_key and not _is_api_request(scope):
+                    cookie = f"{COOKIE}={self._cookie_value}; Path=/; HttpOnly; SameSite=Strict"
+                    headers.append("Set-Cookie", cookie)
             await send(message)
 
-        return await self._app(scope, counted, guarded)
+        return send_with_headers
 
-    def _refusal(self, connection: HTTPConnection) -> Response | None:
+    def _reason_to_refuse(self, connection: HTTPConnection) -> ApiError | None:
         headers = connection.headers
         try:
-            host, origin = urlsplit(f"//{headers.get('host', '')}"), urlsplit(headers.get("origin", ""))
+            host = urlsplit(f"//{headers.get('host', '')}")
+            origin = urlsplit(headers.get("origin", ""))
         except ValueError:
-            return refusal(400, "The Host or Origin header is not valid.")
-        # A site that points its own name at this machine would otherwise count as the same origin.
-        rebound = not self._key and not is_loopback(host.hostname or "")
-        foreign = (
+            return ApiError(400, "The Host or Origin header is not valid.")
+        # In DNS rebinding, a site points its own name at this machine so as to count as the same origin.
+        may_be_rebinding = not self._api_key and not is_loopback(host.hostname or "")
+        # Following a link from another site is allowed. Embedding or fetching from one is not.
+        is_cross_site = (
             headers.get("sec-fetch-site") in ("cross-site", "same-site")
             and headers.get("sec-fetch-dest") != "document"
         )
-        if rebound or foreign or ("origin" in headers and origin.netloc != host.netloc):
-            return refusal(403, "Requests from other websites, or under another host name, are refused.")
-        if self._key and not self._admits(connection):
-            return refusal(401, "The API key is missing or wrong.", "invalid_api_key")
-        if int(headers.get("content-length", 0)) > MAX_BYTES:
-            return refusal(413, TOO_LARGE)
+        is_cross_origin = "origin" in headers and origin.netloc != host.netloc
+        if may_be_rebinding or is_cross_site or is_cross_origin:
+            return ApiError(403, "Requests from other websites, or under another host name, are refused.")
+        if self._api_key and not (self._has_api_key(connection) or self._has_cookie(connection)):
+            return ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return ApiError(413, TOO_LARGE)
         return None
 
-    def _admits(self, connection: HTTPConnection) -> bool:
-        assert self._key and self._pass
-        scheme, _, given = connection.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    def _has_api_key(self, connection: HTTPConnection) -> bool:
+        """The key may be a bearer token or, from a browser, the password of Basic authentication."""
+        authorization = connection.headers.get("authorization", "").encode("latin-1")
+        scheme, _, credentials = authorization.partition(b" ")
         if scheme.lower() == b"basic":
             with suppress(ValueError):
-                given = base64.b64decode(given).partition(b":")[2]
-        cookie = "" if connection.scope["path"].startswith("/v1/") else connection.cookies.get(COOKIE, "")
-        return hmac.compare_digest(given, self._key) or hmac.compare_digest(
-            cookie.encode(), self._pass.encode()
-        )
+                _, _, credentials = base64.b64decode(credentials).partition(b":")
+        return hmac.compare_digest(credentials, self._api_key)
+
+    def _has_cookie(self, connection: HTTPConnection) -> bool:
+        if _is_api_request(connection.scope):
+            return False
+        return hmac.compare_digest(connection.cookies.get(COOKIE, "").encode(), self._cookie_value.encode())
+
+
+def _is_api_request(scope: Scope) -> bool:
+    return scope["path"].startswith("/v1/")
+
+
+def _with_size_limit(receive: Receive) -> Receive:
+    """Count the body as it arrives, because a chunked request has no Content-Length to check."""
+    received_bytes = 0
+
+    async def receive_with_limit() -> Message:
+        nonlocal received_bytes
+        message = await receive()
+        received_bytes += len(message.get("body", b""))
+        if received_bytes > MAX_BODY_BYTES:
+            raise HTTPException(413, TOO_LARGE)
+        return message
+
+    return receive_with_limit

@@ -1,197 +1,247 @@
-"""The pages on which people judge answers: to train on, or to test the aligned model."""
+"""The pages on which people judge answers, either to train on or to test the aligned model blind."""
 
 import asyncio
 import random
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from urllib.parse import urlencode
 
 from nicegui import events, ui
 
 from trueup.configs.errors import UserError
-from trueup.data import feedback
 from trueup.data.feedback import Judgement, Purpose, Question, Undo
 from trueup.pipeline.serving.label_queue import LabelQueue
-from trueup.pipeline.serving.page_frame import card, said, turn
+from trueup.pipeline.serving.page_frame import MAX_INPUT_LENGTH, card, message_bubble, on_enter, plain_text
 
-AHEAD = 2  # items that are being made while one is judged
-_ABOUT = {
+PREFETCHED_QUESTIONS = 2  # These are sampled while the person is judging the present one.
+ANSWER_COUNTS = [2, 3, 4]
+MAX_NAME_LENGTH = 80
+_INSTRUCTIONS = {
     "training": "Pick the better answer. The next 'trueup run' learns from your judgements.",
     "verdict": "One answer is the SFT model's and one the aligned model's. Nothing is trained on these.",
 }
 
 
-def label_page(desk: LabelQueue | None, purpose: Purpose, name: str, answers: int) -> None:
-    if not desk:
+def label_page(queue: LabelQueue | None, purpose: Purpose, name: str, answer_count: int) -> None:
+    """Draw the labelling page, or a form that asks for the person's name if the URL has none."""
+    person = name.strip()[:MAX_NAME_LENGTH]
+    if not queue:
         ui.label("Judgements are kept in a run folder. Serve one, or start the server with --prompts FILE.")
-    elif name.strip():
-        LabelSession(desk, purpose, name.strip()[:80], min(max(answers, 2), 4))
+    elif person:
+        answer_count = min(max(answer_count, ANSWER_COUNTS[0]), ANSWER_COUNTS[-1])
+        LabelSession(queue, purpose, person, answer_count)
     else:
-        with card().classes("max-w-md"):
-            ui.label(_ABOUT[purpose])
-            person = ui.input("Your name, to go with your judgements").props("autofocus").classes("w-full")
-            with ui.row().classes("items-center").set_visibility(purpose == "training"):
-                ui.label("Answers at a time")
-                count = ui.toggle([2, 3, 4], value=2).props("unelevated")
+        _draw_name_form(purpose)
 
-            def start() -> None:
-                ui.navigate.to("?" + urlencode({"name": person.value, "answers": count.value}))
 
-            person.on("keydown.enter", start, js_handler="(event) => event.isComposing || emit()")
-            ui.button("Start", on_click=start).props("no-caps unelevated")
+def _draw_name_form(purpose: Purpose) -> None:
+    with card().classes("max-w-md"):
+        ui.label(_INSTRUCTIONS[purpose])
+        name = ui.input("Your name, to go with your judgements").props("autofocus").classes("w-full")
+        with ui.row().classes("items-center").set_visibility(purpose == "training"):
+            ui.label("Answers at a time")
+            answer_count = ui.toggle(ANSWER_COUNTS, value=2).props("unelevated")
+
+        def start() -> None:
+            ui.navigate.to("?" + urlencode({"name": name.value, "answers": answer_count.value}))
+
+        on_enter(name, start)
+        ui.button("Start", on_click=start).props("no-caps unelevated")
 
 
 class LabelSession:
-    """One person's page. A judgement is on the disk before the next item shows."""
+    """One person's labelling page. Each judgement is on the disk before the next question appears."""
 
-    def __init__(self, desk: LabelQueue, purpose: Purpose, person: str, count: int) -> None:
-        self._desk, self._purpose, self._person, self._count = desk, purpose, person, count
-        self._coming: deque[asyncio.Future[Question]] = deque()
-        self._question: Question | None = None
-        self._order: list[int] = []
-        self._ranked: list[int] | None = None  # while ranking: the answers chosen so far, best first
-        self._writing = False
-        self._actions = {"T": ("Tie", self._tie), "S": ("Skip", self._judge), "U": ("Undo", self._undo)}
-        if purpose == "training":
-            self._actions = {
-                "R": ("Rank all", self._rank),
-                **self._actions,
-                "W": ("Write a better one", self._write),
-            }
+    def __init__(self, queue: LabelQueue, purpose: Purpose, person: str, answer_count: int) -> None:
+        self._queue = queue
+        self._purpose = purpose
+        self._person = person
+        self._answer_count = answer_count
+        self._upcoming: deque[asyncio.Future[Question]] = deque()
+        self._question: Question | None = None  # This is None while the next one is being sampled.
+        self._screen_order: list[int] = []  # The answers are shuffled, so that position biases nothing.
+        self._ranking: list[int] | None = None  # In ranking mode, these are the picks so far, best first.
+        self._is_writing = False
+
+        # Each keyboard shortcut maps to a button's title and its action.
+        self._actions: dict[str, tuple[str, Callable[[], None]]] = {
+            "R": ("Rank all", self._toggle_ranking),
+            "T": ("Tie", self._tie),
+            "S": ("Skip", self._skip),
+            "U": ("Undo", self._undo),
+            "W": ("Write a better one", self._toggle_writing),
+        }
+        if purpose == "verdict":
+            del self._actions["R"], self._actions["W"]
+
         self._view = ui.column().classes("w-full")
-        ui.keyboard(self._key, repeating=False)
-        ui.context.client.on_delete(lambda: [own.cancel() for own in self._coming])
+        ui.keyboard(self._on_key, repeating=False)
+        ui.context.client.on_delete(self._cancel_upcoming)
         self._advance()
 
     def _advance(self) -> None:
-        while len(self._coming) <= AHEAD:
-            self._coming.append(
-                asyncio.ensure_future(self._desk.next_for(self._person, self._purpose, self._count))
-            )
-        self._present(None)
-        self._coming[0].add_done_callback(self._arrived)
+        """Move on to the next question, with a spinner until it is ready."""
+        while len(self._upcoming) <= PREFETCHED_QUESTIONS:
+            question = self._queue.next_question(self._person, self._purpose, self._answer_count)
+            self._upcoming.append(asyncio.ensure_future(question))
+        self._show(None)
+        self._upcoming[0].add_done_callback(self._on_question_ready)
 
-    def _arrived(self, coming: asyncio.Future[Question]) -> None:
-        if coming.cancelled() or self._question or coming is not self._coming[0]:  # an undo came between
+    def _cancel_upcoming(self) -> None:
+        for future in self._upcoming:
+            future.cancel()
+
+    def _on_question_ready(self, future: asyncio.Future[Question]) -> None:
+        # An undo may have put another question on the screen in the meantime.
+        if future.cancelled() or self._question or future is not self._upcoming[0]:
             return
-        self._coming.popleft()
-        if error := coming.exception():
+        self._upcoming.popleft()
+        if error := future.exception():
             with self._view.clear():
-                said(str(error)).classes("text-negative")
+                plain_text(str(error)).classes("text-negative")
                 ui.button("Try the next", on_click=self._advance).props("no-caps unelevated")
         else:
-            self._present(coming.result())
+            self._show(future.result())
 
-    def _present(self, question: Question | None) -> None:
-        self._question, self._ranked, self._writing = question, None, False
+    def _show(self, question: Question | None) -> None:
+        self._question = question
+        self._ranking = None
+        self._is_writing = False
         count = len(question.answers) if question else 0
-        self._order = random.sample(range(count), count)
+        self._screen_order = random.sample(range(count), count)
         self._draw()
 
     def _draw(self) -> None:
-        done = len(self._desk.made_by(self._person, self._purpose))
-        agreed, shared = feedback.agreement(list(self._desk.judgements.values()))
-        agreement = f" People agree on {agreed / shared:.0%} of {shared:,} shared pairs." if shared else ""
         with self._view.clear():
-            said(f"{self._person}: {done:,} saved.{agreement}").classes("text-grey-8 progress")
+            self._draw_progress()
             if not self._question:
                 ui.spinner(size="lg")
                 return
-            with card().classes("prompt"):
-                for own in self._question.prompt:
-                    turn(own["role"], own["content"]).classes(remove="self-end")
-            with ui.element().classes("columns"):
-                for number, index in enumerate(self._order, start=1):
-                    with card().classes("answer cursor-pointer").on("click", partial(self._pick, index)):
-                        place = (
-                            self._ranked.index(index) + 1 if self._ranked and index in self._ranked else None
-                        )
-                        ui.badge(
-                            f"ranked {place}" if place else str(number),
-                            color="positive" if place else "primary",
-                        )
-                        said(self._question.answers[index].text)
-            if self._writing:
+            self._draw_question(self._question)
+            if self._is_writing:
                 self._draw_editor()
-                return
-            hint = "Now choose from best to worst. R goes back." if self._ranked is not None else None
-            ui.label(hint or f"Press 1 to {len(self._order)}, or click the best answer.").classes(
-                "text-grey-8"
-            )
-            with ui.row():
-                for key, (title, action) in self._actions.items():
-                    ui.button(f"{title} ({key})", on_click=lambda action=action: action()).props(
-                        "no-caps outline"
-                    )
+            else:
+                self._draw_buttons()
+
+    def _draw_progress(self) -> None:
+        saved = len(self._queue.judgements_by(self._person, self._purpose))
+        text = f"{self._person}: {saved:,} saved."
+        if shared := self._queue.shared_pairs:
+            text += f" People agree on {self._queue.agreed_pairs / shared:.0%} of {shared:,} shared pairs."
+        plain_text(text).classes("text-grey-8 progress")
+
+    def _draw_question(self, question: Question) -> None:
+        with card().classes("prompt"):
+            for turn in question.prompt:
+                message_bubble(turn["role"], turn["content"]).classes(remove="self-end")
+        ranking = self._ranking or []
+        with ui.element().classes("columns"):
+            for number, index in enumerate(self._screen_order, start=1):
+                with card().classes("answer cursor-pointer").on("click", partial(self._pick, index)):
+                    if index in ranking:
+                        ui.badge(f"ranked {ranking.index(index) + 1}", color="positive")
+                    else:
+                        ui.badge(str(number), color="primary")
+                    plain_text(question.answers[index].text)
+
+    def _draw_buttons(self) -> None:
+        if self._ranking is None:
+            hint = f"Press 1 to {len(self._screen_order)}, or click the best answer."
+        else:
+            hint = "Now choose from best to worst. R goes back."
+        ui.label(hint).classes("text-grey-8")
+        with ui.row():
+            for key, (title, action) in self._actions.items():
+                ui.button(f"{title} ({key})", on_click=action).props("no-caps outline")
 
     def _draw_editor(self) -> None:
-        text = (
-            ui.textarea("Your answer")
-            .props("outlined autofocus bg-color=white maxlength=100000")
-            .classes("w-full")
-        )
+        editor = ui.textarea("Your answer").props(f"outlined autofocus bg-color=white {MAX_INPUT_LENGTH}")
+        editor.classes("w-full")
 
         def save() -> None:
-            if text.value.strip():
-                self._judge(written=text.value.strip())
+            if text := editor.value.strip():
+                self._submit(written=text)
 
-        text.on("keydown.ctrl.enter", save).on("keydown.meta.enter", save).on("keydown.esc", self._write)
+        editor.on("keydown.ctrl.enter", save)
+        editor.on("keydown.meta.enter", save)
+        editor.on("keydown.esc", self._toggle_writing)
         with ui.row():
             ui.button("Save (Ctrl+Enter)", on_click=save).props("no-caps unelevated")
-            ui.button("Cancel (Esc)", on_click=self._write).props("no-caps outline")
+            ui.button("Cancel (Esc)", on_click=self._toggle_writing).props("no-caps outline")
 
-    def _key(self, event: events.KeyEventArguments) -> None:
-        held = event.modifiers
-        if not event.action.keydown or held.ctrl or held.meta or held.alt or self._writing:
+    def _on_key(self, event: events.KeyEventArguments) -> None:
+        has_modifier = event.modifiers.ctrl or event.modifiers.meta or event.modifiers.alt
+        if not event.action.keydown or has_modifier or self._is_writing:
             return
-        # By the key's place, so that it works with a Korean layout too.
+        # The code names the physical key, so the shortcuts also work with a Korean keyboard layout.
         key = event.key.code.removeprefix("Key").removeprefix("Digit").removeprefix("Numpad")
         if key in self._actions:
-            self._actions[key][1]()
-        elif key.isdigit() and 0 < int(key) <= len(self._order):
-            self._pick(self._order[int(key) - 1])
+            _, action = self._actions[key]
+            action()
+        elif key.isdigit() and 0 < int(key) <= len(self._screen_order):
+            self._pick(self._screen_order[int(key) - 1])
 
     def _pick(self, index: int) -> None:
-        if self._writing or index in (self._ranked or ()):
+        """Pick the best answer or, in ranking mode, the best of those that are left."""
+        earlier_picks = self._ranking or []
+        if self._is_writing or index in earlier_picks:
             return
-        chosen, count = [*(self._ranked or ()), index], len(self._order)
-        # The last place follows from the others, but people press its key, which must not hit the next item.
-        if self._ranked is None or len(chosen) == count:
-            self._judge([chosen.index(own) + 1 if own in chosen else len(chosen) + 1 for own in range(count)])
-        else:
-            self._ranked = chosen
+        picks = [*earlier_picks, index]
+        count = len(self._screen_order)
+        # The last rank follows from the others, but it is waited for all the same.
+        # People press its key anyway, and that key press must not judge the next question.
+        if self._ranking is not None and len(picks) < count:
+            self._ranking = picks
             self._draw()
+            return
+        ranks = [len(picks) + 1] * count  # The answers that were not picked tie for last place.
+        for rank, picked in enumerate(picks, start=1):
+            ranks[picked] = rank
+        self._submit(ranks=ranks)
 
     def _tie(self) -> None:
-        self._judge([1] * len(self._order))
+        self._submit(ranks=[1] * len(self._screen_order))
 
-    def _rank(self) -> None:
-        self._ranked = [] if self._ranked is None else None
+    def _skip(self) -> None:
+        self._submit()
+
+    def _toggle_ranking(self) -> None:
+        self._ranking = [] if self._ranking is None else None
         self._draw()
 
-    def _write(self) -> None:
-        self._writing = bool(self._question) and not self._writing
+    def _toggle_writing(self) -> None:
+        self._is_writing = bool(self._question) and not self._is_writing
         self._draw()
 
-    def _judge(self, ranks: list[int] | None = None, written: str | None = None) -> None:
-        if self._question:
-            asked = self._question.model_dump(include=set(Question.model_fields))
-            if self._saved(
-                Judgement(**asked, person=self._person, shown=self._order, ranks=ranks, written=written)
-            ):
-                self._advance()
+    def _submit(self, *, ranks: list[int] | None = None, written: str | None = None) -> None:
+        if not self._question:
+            return
+        # The question may be an earlier judgement, whose id, person and ranks must not be copied.
+        question = self._question.model_dump(include=set(Question.model_fields))
+        judgement = Judgement(
+            **question, person=self._person, shown=self._screen_order, ranks=ranks, written=written
+        )
+        if self._try_to_save(judgement):
+            self._advance()
 
     def _undo(self) -> None:
-        made = self._desk.made_by(self._person, self._purpose)
-        if made and self._saved(Undo(undo=made[-1].id, person=self._person)):
-            if self._question:
-                self._coming.appendleft(asyncio.get_running_loop().create_future())
-                self._coming[0].set_result(self._question)
-            self._present(made[-1])
+        """Withdraw the person's last judgement, and show its question again before the present one."""
+        judgements = self._queue.judgements_by(self._person, self._purpose)
+        if not judgements:
+            return
+        last = judgements[-1]
+        if not self._try_to_save(Undo(undo=last.id, person=self._person)):
+            return
+        if self._question:
+            postponed = asyncio.get_running_loop().create_future()
+            postponed.set_result(self._question)
+            self._upcoming.appendleft(postponed)
+        self._show(last)
 
-    def _saved(self, record: Judgement | Undo) -> bool:
+    def _try_to_save(self, record: Judgement | Undo) -> bool:
         try:
-            self._desk.record(record)
+            self._queue.save(record)
         except UserError as error:
             ui.notify(str(error), type="negative")
             return False

@@ -1,17 +1,16 @@
-"""The OpenAI-compatible routes, and one that scores with the reward model."""
+"""The routes under /v1: those of OpenAI's API, and /score for the reward model."""
 
 import asyncio
-import json
 import secrets
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from fastapi import FastAPI
-from fastapi import Request as Call
+from fastapi import Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
@@ -23,10 +22,11 @@ from trueup.data.chat.codec import ChatCodec
 from trueup.data.tokenizer import start_of_text
 from trueup.data.types import Tokens
 from trueup.pipeline.run.models import Model
-from trueup.pipeline.serving.errors import ApiError, refusal
-from trueup.pipeline.serving.protocol import ChatBody, CompletionBody, Sampling, ScoreBody, turns_of
+from trueup.pipeline.serving.errors import ApiError
+from trueup.pipeline.serving.protocol import ChatBody, CompletionBody, ScoreBody, turns_of
 from trueup.pipeline.serving.registry import ModelRegistry
-from trueup.pipeline.serving.scheduler import Busy, Generation, Piece, Scheduler
+from trueup.pipeline.serving.responses import END_OF_STREAM, ResponseFormat, server_sent_event
+from trueup.pipeline.serving.scheduler import Generation, QueueFull, Scheduler
 from trueup.stages.engine.generation.sampler import Request
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.scorers.base import Group, open_scorer
@@ -34,181 +34,191 @@ from trueup.stages.engine.scorers.base import Group, open_scorer
 DEFAULT_MAX_TOKENS = 1024
 
 
-def new_api(catalogue: ModelRegistry, engine: Scheduler) -> FastAPI:
-    # FastAPI's own pages of documentation load their scripts from the internet.
+def create_api(registry: ModelRegistry, scheduler: Scheduler) -> FastAPI:
+    # FastAPI's documentation pages are off, because they load their scripts from the internet.
     api = FastAPI(openapi_url=None)
-    for kind in (UserError, HTTPException, RequestValidationError, Exception):
-        api.add_exception_handler(kind, _as_refusal)
-
-    def named(name: str) -> Model:
-        if name not in (models := catalogue.models()):
-            raise ApiError(
-                404, f"There is no model '{name[:80]}'. Use {', '.join(models)}.", "model_not_found", "model"
-            )
-        return models[name]
-
-    def described(model: Model) -> dict[str, Any]:
-        created = int(Path(model.source).stat().st_mtime) if Path(model.source).exists() else 0
-        return {"id": model.name, "object": "model", "created": created, "owned_by": "trueup"}
+    for error_type in (UserError, HTTPException, RequestValidationError, Exception):
+        api.add_exception_handler(error_type, _error_response)
 
     @api.get("/models")
-    async def models() -> Any:
-        return {
-            "object": "list",
-            "data": [described(model) for model in reversed(catalogue.models().values())],
-        }
+    async def list_models() -> Any:
+        newest_first = reversed(registry.policies().values())
+        return {"object": "list", "data": [_model_object(model) for model in newest_first]}
 
     @api.get("/models/{name:path}")
-    async def model(name: str) -> Any:
-        return described(named(name))
+    async def get_model(name: str) -> Any:
+        return _model_object(_find_model(registry, name))
 
     @api.post("/chat/completions")
-    async def chat(body: ChatBody, call: Call) -> Response:
-        turns = turns_of(body.messages)
-        return await _answer(
-            engine, named(body.model), body, call, 1, lambda codec: [codec.encode_prompt(turns)]
-        )
+    async def chat_completions(body: ChatBody, http_request: HttpRequest) -> Response:
+        return await _generate(scheduler, _find_model(registry, body.model), body, http_request)
 
     @api.post("/completions")
-    async def complete(body: CompletionBody, call: Call) -> Response:
-        def encode(codec: ChatCodec) -> list[Tokens]:
-            # As in pretraining. The caller writes the whole text here, special tokens too.
-            words, start = codec.tokenizer, start_of_text(codec.tokenizer)
-            texts = words(body.prompt, add_special_tokens=False, verbose=False)["input_ids"]
-            return [np.array((start + ids) or [words.eos_token_id], np.int32) for ids in texts]
-
-        return await _answer(engine, named(body.model), body, call, len(body.prompt), encode)
+    async def completions(body: CompletionBody, http_request: HttpRequest) -> Response:
+        return await _generate(scheduler, _find_model(registry, body.model), body, http_request)
 
     @api.post("/score")
     async def score(body: ScoreBody) -> Any:
-        if not (reward := catalogue.reward()):
+        model = registry.reward_model()
+        if not model:
             raise ApiError(404, "There is no reward model here. Serve a run that has one.", "model_not_found")
         groups = [Group([turns_of(messages)]) for messages in body.conversations]
 
-        def scores() -> list[list[float]]:
-            return engine.loaded(reward, lambda: open_scorer(terms_of(str(reward.folder))))(groups)
+        def score_groups() -> list[float]:
+            scorer = scheduler.load_cached(model, lambda: open_scorer(terms_of(str(model.folder))))
+            return [group_scores[0] for group_scores in scorer(groups)]
 
-        async with engine.room_for(len(groups)):
-            return {
-                "object": "scores",
-                "model": "reward",
-                "scores": [own for (own,) in await engine.call(scores)],
-            }
+        with scheduler.reserving(len(groups)):
+            scores = await scheduler.run_in_worker(score_groups)
+        return {"object": "scores", "model": "reward", "scores": scores}
 
     return api
 
 
-async def _answer(
-    engine: Scheduler,
-    model: Model,
-    body: Sampling,
-    call: Call,
-    prompts: int,
-    encode: Callable[[ChatCodec], list[Tokens]],
+def _find_model(registry: ModelRegistry, name: str) -> Model:
+    policies = registry.policies()
+    if name not in policies:
+        message = f"There is no model '{name[:80]}'. Use one of {', '.join(policies)}."
+        raise ApiError(404, message, "model_not_found", "model")
+    return policies[name]
+
+
+def _model_object(model: Model) -> dict[str, Any]:
+    source = Path(model.source)
+    created = int(source.stat().st_mtime) if source.exists() else 0
+    return {"id": model.name, "object": "model", "created": created, "owned_by": "trueup"}
+
+
+async def _generate(
+    scheduler: Scheduler, model: Model, body: ChatBody | CompletionBody, http_request: HttpRequest
 ) -> Response:
-    chats, seed = isinstance(body, ChatBody), secrets.randbits(63) if body.seed is None else body.seed
-
-    def requests(network: Network) -> list[Request]:
-        made, wanted = [], body.max_completion_tokens or body.max_tokens
-        for ids in encode(network.codec):
-            room = network.max_positions - len(ids)
-            if not len(ids):
-                raise ApiError(400, "The messages have no text to continue.", param="messages")
-            if room < (wanted or 1):
-                message = f"{len(ids):,} tokens of prompt and {wanted or 1:,} of answer pass the context of"
-                raise ApiError(
-                    400, f"{message} {network.max_positions:,}. Shorten one.", "context_length_exceeded"
-                )
-            tokens = wanted or min(room, DEFAULT_MAX_TOKENS)
-            made += [
-                Request(ids, tokens, body.temperature, f"{seed} {choice}", top_p=body.top_p, top_k=body.top_k)
-                for choice in range(body.n)
-            ]
-        return made
-
-    kind = "chat.completion" + ".chunk" * body.stream if chats else "text_completion"
-    head = {"id": f"{'chatcmpl' if chats else 'cmpl'}-{secrets.token_hex(12)}", "object": kind}
-    head |= {"created": int(time.time()), "model": model.name}  # type: ignore[dict-item]
-
-    def choice(piece: Piece, *, first: bool = True) -> dict[str, Any]:
-        said = ({"role": "assistant"} if first else {}) | {"content": piece.text}
-        content = {"delta" if body.stream else "message": said} if chats else {"text": piece.text}
-        return {"index": piece.index, **content, "logprobs": None, "finish_reason": piece.ending}
-
-    def usage(generation: Generation) -> dict[str, int]:
-        read = sum(len(request.prompt) for request in generation.requests[:: body.n])
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": generation.written,
-            "total_tokens": read + generation.written,
-        }
-
-    async def events(generation: Generation) -> AsyncIterator[str]:
-        for index in range(len(generation.requests) if chats else 0):  # clients expect these in order
-            yield _event(head | {"choices": [choice(Piece(index, "", None))]})
-        try:
-            async for piece in generation:
-                yield _event(head | {"choices": [choice(piece, first=False)]})
-        except Exception as error:  # the status has been sent
-            yield _event(json.loads(bytes(_as_refusal(call, error).body)))
-            return
-        if body.stream_options.include_usage:
-            yield _event(head | {"choices": [], "usage": usage(generation)})
-        yield "data: [DONE]\n\n"
-
+    is_completion = isinstance(body, CompletionBody)
+    prompt_count = len(body.prompt) if isinstance(body, CompletionBody) else 1
+    response_format = ResponseFormat(body)
+    generating = scheduler.generating(
+        model, prompt_count * body.n, partial(_make_requests, body), body.stop, plain_text=is_completion
+    )
     async with AsyncExitStack() as stack:
-        generation = await stack.enter_async_context(
-            engine.generating(model, prompts * body.n, requests, body.stop, plain_text=not chats)
-        )
+        generation = await stack.enter_async_context(generating)
         if body.stream:
-            return _Events(events(generation), stack.pop_all())
-        pieces = await _while_connected(call.receive, generation.whole())
-        return JSONResponse(head | {"choices": list(map(choice, pieces or ())), "usage": usage(generation)})
+            events = _stream_events(generation, response_format, body.stream_options.include_usage)
+            # The stream outlives this function, so it takes over the duty to end the generation.
+            return _EventStream(events, stack.pop_all())
+        answers = await _unless_disconnected(http_request.receive, generation.collect())
+        return JSONResponse(response_format.whole_response(answers or [], generation))
 
 
-class _Events(StreamingResponse):
-    """Server-sent events that let go of their generation, however the connection ends."""
+def _make_requests(body: ChatBody | CompletionBody, network: Network) -> list[Request]:
+    """Return `body.n` requests for each prompt. Unlike the chat page, the API never shortens a prompt."""
+    seed = secrets.randbits(63) if body.seed is None else body.seed
+    requests = []
+    for token_ids in _encode_prompts(body, network.codec):
+        if not len(token_ids):
+            raise ApiError(400, "The messages have no text to continue.", param="messages")
+        max_tokens = _answer_length(body.max_completion_tokens or body.max_tokens, len(token_ids), network)
+        requests += [
+            Request(
+                token_ids,
+                max_tokens,
+                body.temperature,
+                f"{seed} {choice}",
+                top_p=body.top_p,
+                top_k=body.top_k,
+            )
+            for choice in range(body.n)
+        ]
+    return requests
 
-    def __init__(self, events: AsyncIterator[str], held: AsyncExitStack) -> None:
+
+def _encode_prompts(body: ChatBody | CompletionBody, codec: ChatCodec) -> list[Tokens]:
+    if isinstance(body, ChatBody):
+        return [codec.encode_prompt(turns_of(body.messages))]
+    # A completion's prompt starts like a pretraining document. It may spell out special tokens.
+    tokenizer = codec.tokenizer
+    start_ids = start_of_text(tokenizer)
+    prompts = tokenizer(body.prompt, add_special_tokens=False, verbose=False)["input_ids"]
+    # The model needs at least one token, so an empty prompt becomes the end of the previous document.
+    return [np.array((start_ids + token_ids) or [tokenizer.eos_token_id], np.int32) for token_ids in prompts]
+
+
+def _answer_length(requested: int | None, prompt_length: int, network: Network) -> int:
+    """Return the most tokens that an answer may have, or refuse if the context has no room for them."""
+    available = network.max_positions - prompt_length
+    needed = requested or 1
+    if available < needed:
+        message = (
+            f"The prompt's {prompt_length:,} tokens and the answer's {needed:,} do not fit the model's "
+            f"context of {network.max_positions:,}. Shorten the prompt, or lower max_tokens."
+        )
+        raise ApiError(400, message, "context_length_exceeded")
+    return requested or min(available, DEFAULT_MAX_TOKENS)
+
+
+async def _stream_events(
+    generation: Generation, response_format: ResponseFormat, include_usage: bool
+) -> AsyncIterator[str]:
+    for event in response_format.opening_events(generation):
+        yield event
+    try:
+        async for chunk in generation:
+            yield response_format.chunk_event(chunk)
+    except Exception as error:
+        # The status line has already been sent, so the error has to be an event.
+        yield server_sent_event(_as_api_error(error).body())
+        return
+    if include_usage:
+        yield response_format.usage_event(generation)
+    yield END_OF_STREAM
+
+
+class _EventStream(StreamingResponse):
+    """A stream of server-sent events that closes `cleanup` however the connection ends."""
+
+    def __init__(self, events: AsyncIterator[str], cleanup: AsyncExitStack) -> None:
         super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._held = held
+        self._cleanup = cleanup
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._held:
-            await _while_connected(receive, self.stream_response(send))
+        async with self._cleanup:
+            await _unless_disconnected(receive, self.stream_response(send))
 
 
-async def _while_connected(receive: Receive, work: Awaitable[Any]) -> Any:
-    """The work's result, or None if the client left first. Once the body is read, that is all it can send."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+async def _unless_disconnected[Value](receive: Receive, work: Awaitable[Value]) -> Value | None:
+    """Return the work's result, or cancel it and return None if the client disconnects first."""
+    work_task = asyncio.ensure_future(work)
+    # The body has been read, so the only message that can still arrive is a disconnect.
+    disconnect = asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else None
+        await asyncio.wait([work_task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        return work_task.result() if work_task.done() else None
     finally:
-        working.cancel()
-        leaving.cancel()
+        work_task.cancel()
+        disconnect.cancel()
 
 
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {json.dumps(content)}\n\n"  # as ASCII, since some clients split lines at U+2028
+def _error_response(_: HttpRequest, error: Exception) -> JSONResponse:
+    return _as_api_error(error).response()
 
 
-def _as_refusal(_: Call, error: Exception) -> JSONResponse:
+def _as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
-            return refusal(*error.details)
-        case Busy():
-            return refusal(429, str(error), "queue_full")
+            return error
+        case QueueFull():
+            return ApiError(429, str(error), "queue_full")
         case UserError():
-            return refusal(400, str(error))
+            return ApiError(400, str(error))
         case HTTPException():
-            return refusal(error.status_code, error.detail)
+            return ApiError(error.status_code, error.detail)
         case RequestValidationError():
-            problem = error.errors()[0]
-            param = (
-                None if problem["type"] == "json_invalid" else ".".join(map(str, problem["loc"][1:])) or None
-            )
-            return refusal(
-                400, f"{param or 'The request'}: {problem['msg'].removeprefix('Value error, ')}.", None, param
-            )
-    return refusal(500, f"The server failed with {type(error).__name__}. Its terminal says more.")
+            return _invalid_request(error.errors()[0])
+    return ApiError(500, f"The server failed with {type(error).__name__}. Its terminal says more.")
+
+
+def _invalid_request(problem: dict[str, Any]) -> ApiError:
+    """Convert one of pydantic's validation errors, whose location is "body" and then the path to a field."""
+    param = None
+    if problem["type"] != "json_invalid":
+        param = ".".join(map(str, problem["loc"][1:])) or None
+    reason = problem["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"{param or 'The request'}: {reason}.", param=param)

@@ -1,4 +1,4 @@
-"""The requests of OpenAI's API, as far as trueup can honour them."""
+"""The request bodies of OpenAI's API, with the parameters that trueup supports."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,7 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from trueup.data.types import Conversation
 
 MAX_CHOICES = 16
-# Ignoring one of these would give an answer that was not asked for. At these values they ask for nothing.
+# Ignoring one of these parameters would give an answer that was not asked for, so each is refused.
+# It is accepted at the value below, at which it has no effect, because many clients always send it.
 _UNSUPPORTED = {
     "tools": [],
     "functions": [],
@@ -22,11 +23,12 @@ _UNSUPPORTED = {
 }
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _joined(content: Any) -> Any:
+def _join_text_parts(content: Any) -> Any:
+    """A message's content may be a string or a list of parts."""
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -34,27 +36,34 @@ def _joined(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
-# A constraint makes pydantic refuse half of a surrogate pair, which JSON allows and no tokenizer takes.
+# Any constraint makes pydantic refuse a lone surrogate, which JSON allows but no tokenizer accepts.
 Text = Annotated[str, Field(min_length=0)]
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text, BeforeValidator(_joined)]
+    content: Annotated[Text, BeforeValidator(_join_text_parts)]
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=2000)]
 
 
 def turns_of(messages: Messages) -> Conversation:
-    return [{"role": own.role.replace("developer", "system"), "content": own.content} for own in messages]
+    """Convert messages to a conversation. "developer" is OpenAI's newer name for the system role."""
+    return [
+        {"role": message.role.replace("developer", "system"), "content": message.content}
+        for message in messages
+    ]
 
 
 class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class Sampling(BaseModel):
+class GenerationBody(BaseModel):
+    """The parameters that /chat/completions and /completions share. A null one takes its default."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: Text
@@ -65,39 +74,35 @@ class Sampling(BaseModel):
     top_k: int = Field(default=0, ge=0, lt=2**24)
     n: int = Field(default=1, gt=0, le=MAX_CHOICES)
     seed: int | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1000)]],
-        Field(max_length=16),
-        BeforeValidator(_listed),
-    ] = []
+    stop: Annotated[list[StopString], Field(max_length=16), BeforeValidator(_as_list)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_is_honoured(cls, body: Any) -> Any:
+    def _refuse_unsupported(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        given = {name: value for name, value in body.items() if value is not None}
-        for name, idle in _UNSUPPORTED.items():
-            if given.get(name, idle) != idle:
+        parameters = {name: value for name, value in body.items() if value is not None}
+        for name, neutral_value in _UNSUPPORTED.items():
+            if parameters.get(name, neutral_value) != neutral_value:
                 raise ValueError(f"'{name}' is not supported")
-        return given
+        return parameters
 
 
-class ChatBody(Sampling):
+class ChatBody(GenerationBody):
     messages: Messages
 
 
-class CompletionBody(Sampling):
-    prompt: Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_listed)]
+class CompletionBody(GenerationBody):
+    prompt: Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_as_list)]
 
 
 class ScoreBody(BaseModel):
     conversations: list[Messages] = Field(min_length=1, max_length=64)
 
     @model_validator(mode="after")
-    def _answered(self) -> Self:
+    def _check_ends_with_answer(self) -> Self:
         if any(len(turns) < 2 or turns[-1].role != "assistant" for turns in self.conversations):
             raise ValueError("each conversation needs a prompt, and the assistant's answer last")
         return self

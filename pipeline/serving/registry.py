@@ -1,4 +1,4 @@
-"""The models on offer. A run is looked at anew each time, since it may be training."""
+"""The models that the server offers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +9,23 @@ from trueup.pipeline.run.run_folder import read_manifest
 
 @dataclass(frozen=True)
 class ModelRegistry:
-    run: Path | None
-    alone: Model | None = None  # a model that is in no run
+    """The models of a run, or a single model that is in no run.
 
-    def models(self) -> dict[str, Model]:
-        """By name, the newest last."""
-        return {self.alone.name: self.alone} if self.alone else models_of(self.run) if self.run else {}
+    A run's manifests are read again on each call, because it may finish or replace a stage at any time.
+    """
 
-    def reward(self) -> Model | None:
-        manifest = self.run and read_manifest(self.run / "reward")
-        return (
-            Model("reward", str(self.run / "reward"), manifest["fingerprint"])
-            if self.run and manifest
-            else None
-        )
+    run: Path | None = None
+    single_model: Model | None = None
+
+    def policies(self) -> dict[str, Model]:
+        """Return the models that write text by name, the newest last."""
+        if self.single_model:
+            return {self.single_model.name: self.single_model}
+        return models_of(self.run) if self.run else {}
+
+    def reward_model(self) -> Model | None:
+        if not self.run:
+            return None
+        folder = self.run / "reward"
+        manifest = read_manifest(folder)
+        return Model("reward", str(folder), manifest["fingerprint"]) if manifest else None

@@ -7,7 +7,7 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trueup.pipeline.inference.ngram_baseline import Chains
+from trueup.pipeline.inference.ngram_baseline import MarkovBaseline
 from trueup.stages.engine.metrics.likelihood import sliding_windows
 
 
@@ -97,9 +97,9 @@ def test_sliding_windows_predict_each_token_once_with_enough_before_it(count, le
 
 
 def test_each_chain_is_a_distribution():
-    chains = Chains(5)
-    chains.learn(np.random.default_rng(0).integers(4, size=60).tolist())
+    chains = MarkovBaseline(5)
+    chains.train(np.random.default_rng(0).integers(4, size=60).tolist())
     for context in ([0], [1, 2], [4, 4]):
-        before = np.array(chains.nats([context], learning=False))
-        after = np.array([chains.nats([[*context, token]], learning=False) for token in range(5)])
+        before = np.array(chains.nats([context], train_online=False))
+        after = np.array([chains.nats([[*context, token]], train_online=False) for token in range(5)])
         assert np.exp(before - after).sum(0) == pytest.approx([1, 1])

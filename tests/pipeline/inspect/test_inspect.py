@@ -53,8 +53,8 @@ def test_a_stale_stage_says_why_and_so_do_those_built_on_it(run, files, tmp_path
 
 
 def test_large_inputs_and_results_are_read_only_when_asked(run, output, monkeypatch):
-    monkeypatch.setattr(status, "CHECKED_BYTES", 10)
-    monkeypatch.setattr(status, "CHECKED_INPUT_BYTES", 10)
+    monkeypatch.setattr(status, "MAX_HASHED_RESULT_BYTES", 10)
+    monkeypatch.setattr(status, "MAX_HASHED_INPUT_BYTES", 10)
     quick, thorough = (output("inspect", run, "--json", *own)["stages"]["sft"] for own in ([], ["--verify"]))
     assert "--verify" in quick["hashes"] and "--verify" in quick["why"]
     assert (thorough["hashes"], thorough["why"]) == ("match", None)

@@ -43,7 +43,7 @@ def standing(run):
 def press(page, keys, saved):
     """Returns the answers that were on the screen, once the page has moved on."""
     expect(page.locator(".answer").first).to_be_visible()
-    shown = page.locator(".answer .said").all_text_contents()
+    shown = page.locator(".answer .plain-text").all_text_contents()
     for key in keys:
         page.keyboard.press(key)
     expect(page.locator(".progress")).to_contain_text(f": {saved} saved")
@@ -74,8 +74,8 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
         page = visit(address, "/")
         page.get_by_label("Message").fill("<img src=x> 여우는 어디에 살아?")
         page.keyboard.press("Enter")
-        expect(page.locator(".turns .said").last).to_have_text(re.compile(r"[^…]{2}"))
-        assert page.locator(".turns .said").first.text_content() == "<img src=x> 여우는 어디에 살아?"
+        expect(page.locator(".turns .plain-text").last).to_have_text(re.compile(r"[^…]{2}"))
+        assert page.locator(".turns .plain-text").first.text_content() == "<img src=x> 여우는 어디에 살아?"
 
         page = visit(address, "/label")
         page.get_by_label("Your name").fill("첫째")
@@ -88,7 +88,7 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
         press(page, "s", 3)
         mistaken = press(page, "1", 4)
         press(page, "u", 3)
-        assert sorted(page.locator(".answer .said").all_text_contents()) == sorted(mistaken)
+        assert sorted(page.locator(".answer .plain-text").all_text_contents()) == sorted(mistaken)
         count = len(mistaken)
         ranked = press(page, "r" + "4321"[-count:], 4)
         for saved in range(5, 13):
@@ -119,12 +119,14 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
         page = visit(address, "/side-by-side")
         page.get_by_label("Message").fill("What colour is the owl?")
         page.keyboard.press("Enter")
-        expect(page.locator(".turns .said")).to_have_count(4)
+        expect(page.locator(".turns .plain-text")).to_have_count(4)
         page = visit(address, "/label?name=B")
         for saved in range(1, 6):
             press(page, "1", saved)
         expect(page.locator(".progress")).to_contain_text("People agree on")
-        while split_of(Example([tiny.user(page.locator(".prompt .said").text_content())]), 0.1) != "train":
+        while (
+            split_of(Example([tiny.user(page.locator(".prompt .plain-text").text_content())]), 0.1) != "train"
+        ):
             press(page, "s", saved := saved + 1)
         press(page, "w", saved)
         page.get_by_label("Your answer").fill("더 나은 답: 1 t s")

@@ -223,11 +223,11 @@ def test_requests_share_steps_and_a_full_queue_is_refused_until_it_has_room(tmp_
 
         async with AsyncExitStack() as stack:
             generations = await asyncio.gather(*(stack.enter_async_context(generating()) for _ in range(8)))
-            with pytest.raises(scheduler.Busy, match="queue is full"):
+            with pytest.raises(scheduler.QueueFull, match="queue is full"):
                 await stack.enter_async_context(generating())
-            await asyncio.gather(*(generation.whole() for generation in generations))
+            await asyncio.gather(*(generation.collect() for generation in generations))
         async with generating() as generation:
-            assert (await generation.whole())[0].text
+            assert (await generation.collect())[0].text
 
     asyncio.run(crowd())
     assert max(rows) == 8

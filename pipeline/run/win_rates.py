@@ -1,0 +1,60 @@
+"""Reads an aligning stage's win rates against the SFT model from its manifest, and words them.
+
+The terminal summary, the report and the model card all use these functions. A win rate is stored as two
+metrics, `<name>_win_rate` and `<name>_win_interval`, where the name is for example "judge" or "people".
+"""
+
+from typing import Any
+
+from trueup.pipeline.run.run_folder import Manifest
+
+Metrics = dict[str, Any]
+
+
+def method_title(stage: str) -> str:
+    """Return the name of an aligning method as it is written in text, such as "PPO"."""
+    return stage.upper()
+
+
+def win_interval(metrics: Metrics, name: str) -> list[float]:
+    """Return the ends of a win rate's 95% confidence interval."""
+    if interval := metrics.get(f"{name}_win_interval"):
+        return list(interval)
+    # A manifest of release 0.1 has only the rate, so the Agresti-Coull interval is computed from it.
+    count = metrics["test_prompts"] + 4
+    rate = (metrics[f"{name}_win_rate"] * metrics["test_prompts"] + 2) / count
+    half_width = 1.96 * (rate * (1 - rate) / count) ** 0.5
+    return [max(rate - half_width, 0), min(rate + half_width, 1)]
+
+
+def format_win_rate(metrics: Metrics, name: str) -> str:
+    """Format a win rate with its confidence interval, as in "62% (53% to 70%)"."""
+    low, high = win_interval(metrics, name)
+    return f"{metrics[f'{name}_win_rate']:.0%} ({low:.0%} to {high:.0%})"
+
+
+def verdict(metrics: Metrics, name: str) -> str:
+    """Return "better" or "worse" if a win rate's interval excludes 50%, and else "no gain shown"."""
+    low, high = win_interval(metrics, name)
+    if low > 0.5:
+        return "better"
+    if high < 0.5:
+        return "worse"
+    return "no gain shown"
+
+
+def scorer_roles(manifest: Manifest) -> list[str]:
+    """Return which of "judge" and "reward" scored the final evaluation. The independent judge is first."""
+    metrics = manifest["metrics"]
+    if not metrics["test_prompts"]:
+        return []
+    return [role for role in ("judge", "reward") if f"{manifest['stage']}_{role}" in metrics]
+
+
+def scorer_title(manifest: Manifest, role: str) -> str:
+    """Name the scorer behind a win rate, in words that warn the reader when it is not independent."""
+    if role == "judge":
+        return "the judge"
+    # An offline method never sees the reward, but the reward model may have learned from the same pairs.
+    is_on_policy = "episodes" in manifest["config"]
+    return "its own training reward" if is_on_policy else "the reward, not independent"
