@@ -25,12 +25,12 @@ def test_hf_is_a_clean_folder_that_chats_in_plain_transformers(chain, files, tmp
     assert tiny.trueup("export", chain, "--format", "hf", "--to", target) == 0
     assert not {"manifest.json", "metrics.jsonl", "adapter"} & {path.name for path in target.iterdir()}
     assert not any(str(chain.parents[1]).encode() in path.read_bytes() for path in target.iterdir())
-    model, words = AutoModelForCausalLM.from_pretrained(target), AutoTokenizer.from_pretrained(target)
-    ids = words.apply_chat_template(
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(target), AutoTokenizer.from_pretrained(target)
+    ids = tokenizer.apply_chat_template(
         [tiny.user("What colour is the owl?")], add_generation_prompt=True, return_tensors="pt"
     )
     assert (
-        words.decode(model.generate(**ids, max_new_tokens=60)[0]).endswith("<|im_end|>")
+        tokenizer.decode(model.generate(**ids, max_new_tokens=60)[0]).endswith("<|im_end|>")
         and model.config.use_cache
     )
 
@@ -66,13 +66,13 @@ def test_a_gguf_has_the_weights_the_template_and_a_modelfile(chain, tmp_path, ki
     target = tmp_path / "owl.gguf"
     assert tiny.trueup("export", chain, "--format", "gguf", "--type", kind, "--to", target) == 0
     file = gguf.GGUFReader(target)
-    (stored,) = (own for own in file.tensors if own.name == "output.weight")
+    (stored,) = (tensor for tensor in file.tensors if tensor.name == "output.weight")
     exact = AutoModelForCausalLM.from_pretrained(chain / "ppo").lm_head.weight.detach().numpy()
     assert stored.tensor_type.name == kind.upper()
     assert abs(gguf.dequantize(stored.data, stored.tensor_type) - exact).max() < abs(exact).max() / 200
     assert "<|im_start|>" in file.fields["tokenizer.chat_template"].contents()
-    recipe = (tmp_path / "owl.Modelfile").read_text(encoding="utf-8")
-    assert recipe.startswith('FROM "./owl.gguf"') and 'PARAMETER stop "<|im_end|>"' in recipe
+    modelfile = (tmp_path / "owl.Modelfile").read_text(encoding="utf-8")
+    assert modelfile.startswith('FROM "./owl.gguf"') and 'PARAMETER stop "<|im_end|>"' in modelfile
     assert tiny.trueup("export", chain, "--format", "gguf", "--to", target) == 2
 
 
@@ -99,16 +99,16 @@ ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max
 def test_llama_cpp_tokenises_and_answers_as_transformers_does(chain, tmp_path, architecture, changes):
     folder = tiny.save(tmp_path / "model", architecture, **changes) if architecture else chain / "ppo"
     assert tiny.trueup("export", folder, "--format", "gguf", "--to", tmp_path / "out") == 0
-    model, words = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    text = words.apply_chat_template([tiny.user(TEXT)], add_generation_prompt=True, tokenize=False)
-    ids, file = words(text)["input_ids"], tmp_path / "out" / "model.gguf"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.apply_chat_template([tiny.user(TEXT)], add_generation_prompt=True, tokenize=False)
+    ids, file = tokenizer(text)["input_ids"], tmp_path / "out" / "model.gguf"
     assert json.loads(llama("llama-tokenize", "-m", file, "-p", text, "--ids")) == ids
     expected = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0].tolist()
-    if expected[-1] in (words.eos_token_id, words.convert_tokens_to_ids("<|im_end|>")):
+    if expected[-1] in (tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")):
         expected.pop()
     # llama-completion prints from a thread that it does not wait for, and loses text on a busy machine.
     printed = llama("llama-simple", "-m", file, "-n", 8, text)
-    assert printed.decode(errors="replace") == words.decode(expected) + "\n" and len(expected) > len(ids)
+    assert printed.decode(errors="replace") == tokenizer.decode(expected) + "\n" and len(expected) > len(ids)
 
 
 def test_hf_leaves_out_what_was_added_to_a_stage(chain, tmp_path):
@@ -129,10 +129,10 @@ def test_hf_leaves_out_what_was_added_to_a_stage(chain, tmp_path):
 
 def test_hf_of_a_given_model_has_its_shards_and_templates_and_no_paths(tmp_path):
     given, target = tmp_path / "given", tmp_path / "hf"
-    model, words = tiny.model(), tiny.tokenizer()
-    words.chat_template = {"default": words.chat_template, "tool_use": "{{ tools }}"}
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "{{ tools }}"}
     model.save_pretrained(given, max_shard_size="60KB")
-    words.save_pretrained(given)
+    tokenizer.save_pretrained(given)
     needed = {path.relative_to(given) for path in given.rglob("*")}
     for name in ("trainer_state.json", "passwords.txt", "optimizer.safetensors"):
         (given / name).write_text("{}", encoding="utf-8")
@@ -143,5 +143,5 @@ def test_hf_of_a_given_model_has_its_shards_and_templates_and_no_paths(tmp_path)
     assert tiny.trueup("export", given, "--format", "hf", "--to", target) == 0
     assert {path.relative_to(target) for path in target.rglob("*") if path.name != "README.md"} == needed
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in target.glob("*.*"))
-    assert AutoTokenizer.from_pretrained(target).chat_template == words.chat_template
+    assert AutoTokenizer.from_pretrained(target).chat_template == tokenizer.chat_template
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(target).state_dict(), model.state_dict())

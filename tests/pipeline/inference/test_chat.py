@@ -33,20 +33,20 @@ def talk(monkeypatch, capsys):
 
 
 def test_a_conversation_carries_its_history_until_it_is_reset(chain, talk):
-    seen, said = talk(
+    seen, output = talk(
         ["One?", "", "둘?", "/reset", "Three?", "/exit", "Four?"], chain, "--system", "Be brief."
     )
     assert [turns[1::2] for turns in seen] == [["One?"], ["One?", "둘?"], ["Three?"]]
-    assert {turns[0] for turns in seen} == {"Be brief."} and seen[1][2] == said.out.splitlines()[0]
-    assert "Ask about animals." in said.err
+    assert {turns[0] for turns in seen} == {"Be brief."} and seen[1][2] == output.out.splitlines()[0]
+    assert "Ask about animals." in output.err
 
 
 def test_retry_and_stage_put_the_same_conversation_to_another_model(chain, talk):
     lines = ["/retry", "One?", "Two?", "/stage sft", "/retry", "/stage reward", "/stage pretrain", "/retry"]
-    seen, said = talk(lines, chain)
+    seen, output = talk(lines, chain)
     assert seen[2] == seen[1] and seen[3] == ["Two?"]  # a pretrained model only continues the line
     assert all(
-        text in said.err for text in ("nothing to answer", "Name one of: pretrain, sft, ppo", "continues")
+        text in output.err for text in ("nothing to answer", "Name one of: pretrain, sft, ppo", "continues")
     )
 
 
@@ -70,8 +70,8 @@ def test_ctrl_c_ends_the_answer_and_not_the_program(chain, talk, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(chat, "stream_answer", interrupted)
-    seen, said = talk(["One?", "Two?"], chain)
-    assert seen[1] == ["One?", "\x1b[2J[bold]\r", "Two?"] and said.out == "\\x1b[2J[bold]\\x0d\n" * 2
+    seen, output = talk(["One?", "Two?"], chain)
+    assert seen[1] == ["One?", "\x1b[2J[bold]\r", "Two?"] and output.out == "\\x1b[2J[bold]\\x0d\n" * 2
 
 
 def test_a_terminal_has_line_editing_and_history(chain):
@@ -133,10 +133,9 @@ def test_top_k_and_top_p_keep_exactly_the_likeliest_tokens(top_k, top_p):
     ("stops", "expected"),
     [((), "뷁 中文 🦊👩‍🔬 fox"), (["文 🦊", "fox"], "뷁 中"), (["foxes", "中x"], "뷁 中文 🦊👩‍🔬 fox")],
 )
-def test_streamed_pieces_are_whole_characters_up_to_a_stop(stops, expected):
+def test_streamed_chunks_are_whole_characters_up_to_a_stop(stops, expected):
     codec = tiny.network().codec
-    pieces = IncrementalDetokenizer(codec, stops)
-    texts = [pieces.add([token]) for token in codec.tokenizer("뷁 中文 🦊👩‍🔬 fox")["input_ids"]] + [
-        pieces.finish()
-    ]
+    detokenizer = IncrementalDetokenizer(codec, stops)
+    texts = [detokenizer.add([token]) for token in codec.tokenizer("뷁 中文 🦊👩‍🔬 fox")["input_ids"]]
+    texts.append(detokenizer.finish())
     assert "".join(texts) == expected and len([text for text in texts if text]) > 2

@@ -27,12 +27,15 @@ def evaluate(chain, tmp_path, capsys):
 @pytest.fixture
 def plain(chain):
     """In plain transformers: a continuation's log-probability, and whether it is the greedy one."""
-    model, words = (
+    model, tokenizer = (
         kind.from_pretrained(chain / "pretrain") for kind in (AutoModelForCausalLM, AutoTokenizer)
     )
 
     def likelihood(context, text):
-        start, ids = len(words(context)["input_ids"]), torch.tensor(words(context + text)["input_ids"])
+        start, ids = (
+            len(tokenizer(context)["input_ids"]),
+            torch.tensor(tokenizer(context + text)["input_ids"]),
+        )
         logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
         return logprobs.gather(1, ids[start:, None]).sum().item(), bool(
             (logprobs.argmax(1) == ids[start:]).all()
@@ -52,8 +55,8 @@ def test_perplexity_agrees_with_transformers_and_beats_the_chains(evaluate, plai
         nats / math.log(2) / len("".join(texts()).encode()), rel=1e-5
     )
     assert metrics["perplexity"] == pytest.approx(math.exp(nats / metrics["tokens"]), rel=1e-5)
-    taught = evaluate("perplexity", [{"text": text} for text in texts()], "--train", files / "text.txt")
-    assert taught["markov_2_perplexity"] < taught["markov_1_perplexity"] < metrics["markov_1_perplexity"]
+    trained = evaluate("perplexity", [{"text": text} for text in texts()], "--train", files / "text.txt")
+    assert trained["markov_2_perplexity"] < trained["markov_1_perplexity"] < metrics["markov_1_perplexity"]
     assert metrics["perplexity"] < metrics["markov_2_perplexity"]
 
 
@@ -91,9 +94,11 @@ def test_a_bad_problem_is_named_by_its_line(chain, tmp_path, change, capsys):
 @pytest.mark.parametrize(("count", "length"), [(2, 8), (9, 8), (10, 8), (100, 8), (100, 1), (57, 7)])
 def test_sliding_windows_predict_each_token_once_with_enough_before_it(count, length):
     windows = list(sliding_windows(np.arange(count, dtype=np.int32), length))
-    assert np.concatenate([own.ids[own.targets] for own in windows]).tolist() == list(range(1, count))
-    assert all(len(own.ids) <= length + 1 for own in windows)
-    assert all(own.targets[0] >= length / 2 for own in windows[1:])
+    assert np.concatenate([window.ids[window.targets] for window in windows]).tolist() == list(
+        range(1, count)
+    )
+    assert all(len(window.ids) <= length + 1 for window in windows)
+    assert all(window.targets[0] >= length / 2 for window in windows[1:])
 
 
 def test_each_chain_is_a_distribution():

@@ -61,9 +61,10 @@ def test_translating_from_examples_that_are_never_the_tested_ones(model, prompts
 
 def test_an_answer_is_the_first_greedy_line(model, tmp_path, capsys):
     assert tiny.trueup("predict", model, "owl?", "--task", "answer") == 0
-    plain, words = (own.from_pretrained(model / "pretrain") for own in (AutoModelForCausalLM, AutoTokenizer))
-    ids = torch.tensor([words("<|endoftext|>Q: owl?\nA:")["input_ids"]])
-    written = words.decode(plain.generate(ids, max_new_tokens=32)[0, ids.shape[1] :])
+    plain = AutoModelForCausalLM.from_pretrained(model / "pretrain")
+    tokenizer = AutoTokenizer.from_pretrained(model / "pretrain")
+    ids = torch.tensor([tokenizer("<|endoftext|>Q: owl?\nA:")["input_ids"]])
+    written = tokenizer.decode(plain.generate(ids, max_new_tokens=32)[0, ids.shape[1] :])
     assert capsys.readouterr().out == written.strip().partition("\n")[0] + "\n" == "The owl.\n"
     records = [{"question": "owl?", "answer": "an Owl"}, {"question": "fox?", "answer": "a hen"}]
     assert measured(capsys, model, "answer", records, tmp_path)["accuracy"] == 0.5

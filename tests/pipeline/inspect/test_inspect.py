@@ -33,7 +33,7 @@ def output(capsys):
 
 
 def states(run):
-    return [(item.name, item.state) for item in status.survey(run)]
+    return [(entry.name, entry.state) for entry in status.survey(run)]
 
 
 def test_a_stale_stage_says_why_and_so_do_those_built_on_it(run, files, tmp_path):
@@ -55,7 +55,8 @@ def test_a_stale_stage_says_why_and_so_do_those_built_on_it(run, files, tmp_path
 def test_large_inputs_and_results_are_read_only_when_asked(run, output, monkeypatch):
     monkeypatch.setattr(status, "MAX_HASHED_RESULT_BYTES", 10)
     monkeypatch.setattr(status, "MAX_HASHED_INPUT_BYTES", 10)
-    quick, thorough = (output("inspect", run, "--json", *own)["stages"]["sft"] for own in ([], ["--verify"]))
+    quick = output("inspect", run, "--json")["stages"]["sft"]
+    thorough = output("inspect", run, "--json", "--verify")["stages"]["sft"]
     assert "--verify" in quick["hashes"] and "--verify" in quick["why"]
     assert (thorough["hashes"], thorough["why"]) == ("match", None)
 
@@ -63,10 +64,9 @@ def test_large_inputs_and_results_are_read_only_when_asked(run, output, monkeypa
 def test_a_changed_file_is_named(run, output):
     with (run / "ppo" / "adapter" / "adapter_model.safetensors").open("ab") as file:
         file.write(b"0")
-    hashes = {name: own["hashes"] for name, own in output("inspect", run, "--json")["stages"].items()}
-    assert hashes.pop("ppo").startswith("adapter_model.safetensors has changed") and set(hashes.values()) == {
-        "match"
-    }
+    hashes = {name: facts["hashes"] for name, facts in output("inspect", run, "--json")["stages"].items()}
+    assert hashes.pop("ppo").startswith("adapter_model.safetensors has changed")
+    assert set(hashes.values()) == {"match"}
 
 
 def test_a_run_shows_as_running_and_then_as_interrupted(chain, tmp_path, output):
@@ -107,9 +107,8 @@ def test_a_checkpoint_can_be_inspected_and_is_the_model_of_its_step(
     facts = output("inspect", checkpoint, "--json")
     assert (facts["status"], facts["stage"], facts["hashes"]) == ("checkpoint", stage, "match")
     assert "trained parameters" in output("inspect", checkpoint)
-    restored, saved = (
-        open_policy(own).model.state_dict() for own in (checkpoint, checkpoint.with_name("result"))
-    )
+    restored = open_policy(checkpoint).model.state_dict()
+    saved = open_policy(checkpoint.with_name("result")).model.state_dict()
     torch.testing.assert_close(restored, saved)
     assert bool(output("inspect", checkpoint, "--prompt", "Hi", "--json")["log_ratios"]) == (stage == "ppo")
 
@@ -130,9 +129,11 @@ def test_any_hugging_face_folder_is_described(chain, tmp_path, output):
 def test_two_runs_show_only_what_differs(chain, run, files, output):
     assert "do not differ" in output("inspect", chain, run)
     assert tiny.trueup("ppo", "ppo.steps=1", f"ppo.data={files}/pairs.jsonl", "--out", run) == 0
-    found = output("inspect", chain, run, "--json")["differences"]
-    assert found["ppo config.steps"] == [16, 1] and {"ppo inputs.ppo.data", "ppo metrics.kl"} <= set(found)
-    assert "ppo data.training prompts" in found and all(key.startswith("ppo") for key in found)
+    differing = output("inspect", chain, run, "--json")["differences"]
+    assert differing["ppo config.steps"] == [16, 1] and {"ppo inputs.ppo.data", "ppo metrics.kl"} <= set(
+        differing
+    )
+    assert "ppo data.training prompts" in differing and all(key.startswith("ppo") for key in differing)
     assert "config.steps" in output("inspect", chain / "ppo", run / "ppo")
     assert tiny.trueup("inspect", chain, run / "ppo") == 2
 
@@ -148,24 +149,28 @@ def test_a_long_or_half_written_log_keeps_its_ends_and_its_shape(tmp_path, count
     assert sparkline(curve(log, "step", "loss", 8)[1]) == {1: "▁", 2: "█▁"}.get(count, "█▇▆▅▄▃▂▁")
 
 
-def test_a_look_at_a_prompt_agrees_with_plain_transformers(chain, output):
-    look = output("inspect", chain, "--prompt", PROMPT, "--json")
-    ids, asked = torch.tensor([look["ids"]]), look["prompt_tokens"]
+def test_the_trace_of_a_prompt_agrees_with_plain_transformers(chain, output):
+    trace = output("inspect", chain, "--prompt", PROMPT, "--json")
+    ids, prompt_length = torch.tensor([trace["ids"]]), trace["prompt_tokens"]
     aligned, sft = (
         AutoModelForCausalLM.from_pretrained(chain / stage, attn_implementation="eager")(
             ids, output_attentions=True
         )
         for stage in ("ppo", "sft")
     )
-    own, other = (out.logits[0, asked - 1 : -1].log_softmax(-1).detach() for out in (aligned, sft))
-    assert own.argmax(-1).tolist() == look["ids"][asked:]
-    assert look["log_ratios"] == pytest.approx(
-        (own - other).gather(1, ids[0, asked:, None])[:, 0].tolist(), abs=1e-4
+    logprobs, reference = (
+        out.logits[0, prompt_length - 1 : -1].log_softmax(-1).detach() for out in (aligned, sft)
     )
-    assert [chance for _, chance in look["next"][0]] == pytest.approx(
-        own[0].exp().topk(8).values.tolist(), abs=1e-4
+    assert logprobs.argmax(-1).tolist() == trace["ids"][prompt_length:]
+    assert trace["log_ratios"] == pytest.approx(
+        (logprobs - reference).gather(1, ids[0, prompt_length:, None])[:, 0].tolist(), abs=1e-4
     )
-    assert np.abs(look["attention"]["weights"] - torch.cat(aligned.attentions).detach().numpy()).max() < 0.003
+    assert [probability for _, probability in trace["next"][0]] == pytest.approx(
+        logprobs[0].exp().topk(8).values.tolist(), abs=1e-4
+    )
+    assert (
+        np.abs(trace["attention"]["weights"] - torch.cat(aligned.attentions).detach().numpy()).max() < 0.003
+    )
 
     shown = output("inspect", chain, "--prompt", PROMPT, "--layer", 1, "--head", 0)
     assert "vs SFT" in shown and "layer 1, head 0" in shown and max(map(len, shown.splitlines())) <= 80
@@ -174,9 +179,9 @@ def test_a_look_at_a_prompt_agrees_with_plain_transformers(chain, output):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])  # the second has layers without attention
-def test_other_architectures_can_be_looked_into(tmp_path, architecture, output):
-    look = output("inspect", tiny.save(tmp_path, architecture), "--prompt", "Hi", "--json")
-    assert look["attention"]["shape"][:2] == [2 if architecture == "gpt2" else 1, 4]
+def test_other_architectures_can_be_traced(tmp_path, architecture, output):
+    trace = output("inspect", tiny.save(tmp_path, architecture), "--prompt", "Hi", "--json")
+    assert trace["attention"]["shape"][:2] == [2 if architecture == "gpt2" else 1, 4]
 
 
 def test_a_character_that_tokens_share_is_shown_in_each():
@@ -186,9 +191,9 @@ def test_a_character_that_tokens_share_is_shown_in_each():
 
 
 def test_compare_sets_the_models_side_by_side_with_their_rewards(chain, output):
-    (own,) = output("compare", chain, "--prompt", PROMPT, "--temperature", 0, "--json")["comparisons"]
-    assert list(own["answers"]) == ["pretrain", "sft", "ppo"]
-    answer = own["answers"]["ppo"]
+    (comparison,) = output("compare", chain, "--prompt", PROMPT, "--temperature", 0, "--json")["comparisons"]
+    assert list(comparison["answers"]) == ["pretrain", "sft", "ppo"]
+    answer = comparison["answers"]["ppo"]
     assert output("chat", chain, "--prompt", PROMPT, "--temperature", 0) == answer["text"] + "\n"
     assert trueup.score(chain, [[tiny.user(PROMPT), tiny.assistant(answer["text"])]]) == pytest.approx(
         [answer["score"]], abs=1e-4

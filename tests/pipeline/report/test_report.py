@@ -1,10 +1,14 @@
 import json
 import shlex
 import shutil
+import sys
 
 import pytest
 import tiny
 import yaml
+
+from trueup.pipeline.export.model_card import model_card
+from trueup.pipeline.inspect import status
 
 HOSTILE = '</script></pre><img src="x" onerror="document.title=1"><b>굵게</b>{{ 7 * 7 }}\x1b[2J'
 
@@ -12,19 +16,19 @@ HOSTILE = '</script></pre><img src="x" onerror="document.title=1"><b>굵게</b>{
 @pytest.fixture
 def opened(browser):
     """Open a report, and fail if it logs anything, asks for anything, or is wider than the screen."""
-    heard = []
+    problems = []
 
     def open_report(path, width=1100):
         page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
-        page.on("console", lambda message: heard.append(message.text))
-        page.on("pageerror", lambda error: heard.append(error))
-        page.on("request", lambda request: request.url == path.as_uri() or heard.append(request.url))
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         return page
 
     yield open_report
-    assert not heard
+    assert not problems
 
 
 @pytest.mark.parametrize("width", [1100, 360])
@@ -51,17 +55,17 @@ def test_a_run_ends_with_a_report_that_leads_with_the_verdict(chain, opened, wid
 def test_model_output_stays_text(run, opened):
     for stage in ("reward", "ppo"):
         manifest = tiny.manifest(run / stage)
-        own = dict.fromkeys(("prompt", "sft", "ppo", "chosen", "rejected", "sample"), HOSTILE)
-        listed = [own | {"scores": [0, 1], "step": 1, "kl": 0}]
+        sample = dict.fromkeys(("prompt", "sft", "ppo", "chosen", "rejected", "sample"), HOSTILE)
+        listed = [sample | {"scores": [0, 1], "step": 1, "kl": 0}]
         manifest["metrics"] |= {"samples": listed, "mistakes": listed, "checks": listed, "stopped": HOSTILE}
         (run / stage / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
-    look = json.loads((run / ".look.json").read_bytes())
-    look |= {
+    trace = json.loads((run / ".look.json").read_bytes())
+    trace |= {
         "prompt": HOSTILE,
-        "tokens": [HOSTILE] * len(look["ids"]),
-        "next": [[[HOSTILE, 1]]] * len(look["next"]),
+        "tokens": [HOSTILE] * len(trace["ids"]),
+        "next": [[[HOSTILE, 1]]] * len(trace["next"]),
     }
-    (run / ".look.json").write_text(json.dumps(look), encoding="utf-8")
+    (run / ".look.json").write_text(json.dumps(trace), encoding="utf-8")
     run = run.rename(run.with_name("<img src=x>"))
     assert tiny.trueup("report", run) == 0
     page = opened(run / "report.html", 360)
@@ -103,6 +107,23 @@ def test_several_runs_are_compared(chain, tmp_path, opened):
     assert "ppo.steps\t16\t2\t1" in page.locator("table").nth(1).inner_text()
     assert page.locator("figure", has_text="KL, nats").first.locator("figcaption span").count() == 3
     assert tiny.trueup("report", old) == 0 and "no gain shown" in opened(old / "report.html").inner_text("h3")
+
+
+def test_a_new_aligning_method_is_described_from_its_manifest_alone(run, opened, monkeypatch):
+    for name, module in list(sys.modules.items()):
+        for constant in ("ALIGNING", "STAGES", "POLICY_STAGES"):
+            if name.startswith("trueup.pipeline.") and isinstance(vars(module).get(constant), tuple):
+                monkeypatch.setattr(module, constant, (*vars(module)[constant], "novel"))
+    monkeypatch.setattr(status, "has_input", lambda recipe, stage: False)  # The recipe has no keys for it.
+    folder = (run / "ppo").rename(run / "novel")
+    manifest = folder / "manifest.json"
+    manifest.write_text(manifest.read_text(encoding="utf-8").replace('"ppo', '"novel'), encoding="utf-8")
+
+    assert tiny.trueup("report", run) == 0
+    page = opened(run / "report.html")
+    assert page.inner_text("h3").startswith("NOVEL") and page.locator("figure svg").count() == 10
+    assert "By its own training reward" in page.inner_text("main")
+    assert "SFT -> NOVEL" in model_card(folder, "title")
 
 
 def test_a_long_log_gives_a_small_report(run):

@@ -1,4 +1,4 @@
-"""The API, through OpenAI's own client."""
+"""The API, tested through OpenAI's client."""
 
 import asyncio
 import http.client
@@ -7,6 +7,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from unittest import mock
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -14,13 +15,17 @@ import openai
 import psutil
 import pytest
 import tiny
+from fastapi.testclient import TestClient
 
 import trueup
+from trueup.pipeline.run import models
 from trueup.pipeline.run.models import Model
 from trueup.pipeline.serving import scheduler
+from trueup.pipeline.serving.openai_api import create_api
+from trueup.pipeline.serving.registry import ModelRegistry
 from trueup.stages.engine.generation.sampler import Request, Sampler
 
-ASKED = {"model": "sft", "messages": [tiny.user("여우는 어디에 살아? 🦊")]}
+CHAT_BODY = {"model": "sft", "messages": [tiny.user("여우는 어디에 살아? 🦊")]}
 
 
 @pytest.fixture(scope="module")
@@ -64,26 +69,32 @@ def test_each_stage_is_a_model(client):
     assert client.models.retrieve("sft").owned_by == "trueup"
 
 
+def test_the_recipe_is_parsed_again_only_when_it_changes(tmp_path, monkeypatch):
+    read_settings = mock.Mock(wraps=models.read_settings)
+    monkeypatch.setattr(models, "read_settings", read_settings)
+    registry = ModelRegistry(tmp_path)
+    for name in ("org/first", "org/first", "org/other", "org/other"):
+        (tmp_path / "recipe.yaml").write_text(f"model: {name}\n", encoding="utf-8")
+        assert registry.policies()["model"].source == name
+    assert read_settings.call_count == 2
+
+
 def test_a_chat_completion_is_what_the_terminal_says(client, chain, capsys):
-    answer = client.chat.completions.create(**ASKED, temperature=0)
-    assert (
-        tiny.trueup("chat", chain / "sft", "--prompt", ASKED["messages"][0]["content"], "--temperature", 0)
-        == 0
-    )
-    assert (answer.choices[0].message.content + "\n", answer.choices[0].finish_reason) == (
-        capsys.readouterr().out,
-        "stop",
-    )
-    cut = client.chat.completions.create(**ASKED, max_completion_tokens=2, temperature=0)
+    answer = client.chat.completions.create(**CHAT_BODY, temperature=0)
+    prompt = CHAT_BODY["messages"][0]["content"]
+    assert tiny.trueup("chat", chain / "sft", "--prompt", prompt, "--temperature", 0) == 0
+    assert answer.choices[0].message.content + "\n" == capsys.readouterr().out
+    assert answer.choices[0].finish_reason == "stop"
+    cut = client.chat.completions.create(**CHAT_BODY, max_completion_tokens=2, temperature=0)
     assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 2)
     assert cut.usage.total_tokens == answer.usage.prompt_tokens + 2
 
 
 def test_streams_join_to_the_whole_answers_with_n_seed_and_usage(client):
-    whole = client.chat.completions.create(**ASKED, n=8, seed=1, temperature=1.3)
+    whole = client.chat.completions.create(**CHAT_BODY, n=8, seed=1, temperature=1.3)
     texts = [choice.message.content for choice in whole.choices]
     options = {"stream_options": {"include_usage": True}}
-    with client.chat.completions.stream(**ASKED, n=8, seed=1, temperature=1.3, **options) as stream:
+    with client.chat.completions.stream(**CHAT_BODY, n=8, seed=1, temperature=1.3, **options) as stream:
         list(stream)
         streamed = stream.current_completion_snapshot
     assert [choice.message.content for choice in streamed.choices] == texts and len(set(texts)) > 2
@@ -92,17 +103,17 @@ def test_streams_join_to_the_whole_answers_with_n_seed_and_usage(client):
 
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_take_several_prompts_and_stop_strings(client):
-    asked = {
+    body = {
         "model": "pretrain",
         "prompt": ["What colour is the owl?", ""],
         "temperature": 0,
         "max_tokens": 12,
     }
-    first = client.completions.create(**asked).choices[0].text
+    first = client.completions.create(**body).choices[0].text
     stop = first[4:7]
-    assert client.completions.create(**asked, stop=stop).choices[0].text == first[: first.index(stop)]
+    assert client.completions.create(**body, stop=stop).choices[0].text == first[: first.index(stop)]
     chunks = [
-        c for chunk in client.completions.create(**asked, stop=[stop], stream=True) for c in chunk.choices
+        c for chunk in client.completions.create(**body, stop=[stop], stream=True) for c in chunk.choices
     ]
     assert "".join(c.text for c in chunks if c.index == 0) == first[: first.index(stop)]
 
@@ -112,8 +123,9 @@ def test_korean_and_emoji_stream_whole_although_every_token_is_a_byte(tmp_path):
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": text}])
     settings = {"model": tiny.save(tmp_path / "model"), "sft.data": data, "sft.steps": 150, "held_out": 0}
     trueup.run(None, settings | {"sft.learning_rate": 1e-2}, out=tmp_path / "run")
-    with tiny.served(tmp_path / "run") as (address, _):
-        client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
+    # The API runs in this process, which saves the seconds that a server takes to start.
+    with TestClient(create_api(ModelRegistry(tmp_path / "run"), scheduler.Scheduler())) as transport:
+        client = openai.OpenAI(base_url=transport.base_url, api_key="none", http_client=transport)
         stream = client.chat.completions.create(
             model="sft", messages=[tiny.user("Hi")], temperature=0, stream=True
         )
@@ -123,7 +135,7 @@ def test_korean_and_emoji_stream_whole_although_every_token_is_a_byte(tmp_path):
 
 def test_concurrent_clients_get_the_answers_that_each_would_alone(client):
     def answer(seed):
-        return client.chat.completions.create(**ASKED, seed=seed).choices[0].message.content
+        return client.chat.completions.create(**CHAT_BODY, seed=seed).choices[0].message.content
 
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(answer, range(32))) == list(map(answer, range(32)))
@@ -138,7 +150,7 @@ def test_the_reward_model_scores(client, chain):
 
 
 @pytest.mark.parametrize(
-    ("change", "kind", "said"),
+    ("change", "kind", "expected"),
     [
         ({"model": "gpt-4"}, openai.NotFoundError, "model_not_found"),
         ({"max_tokens": 10**6}, openai.BadRequestError, "context_length_exceeded"),
@@ -151,17 +163,17 @@ def test_the_reward_model_scores(client, chain):
         ({"messages": [tiny.user("x" * 1_000_001)]}, openai.APIStatusError, "larger than 1,000,000 bytes"),
     ],
 )
-def test_errors_have_openais_shape(client, change, kind, said):
+def test_errors_have_openais_shape(client, change, kind, expected):
     with pytest.raises(kind) as error:
-        client.chat.completions.create(**ASKED | change)
-    assert set(error.value.body) == {"message", "type", "param", "code"} and said in str(error.value.body)
+        client.chat.completions.create(**CHAT_BODY | change)
+    assert set(error.value.body) == {"message", "type", "param", "code"} and expected in str(error.value.body)
 
 
 def test_broken_requests_are_the_clients_fault(address):
-    rng, good = random.Random(0), json.dumps(ASKED | {"max_tokens": 3, "temperature": 0.5, "stop": ["a"]})
+    rng, good = random.Random(0), json.dumps(CHAT_BODY | {"max_tokens": 3, "temperature": 0.5, "stop": ["a"]})
     odd = ['"\\ud800"', "NaN", "1e999", "-1", "null", "[]", "{}", '""', "true", "9" * 5000, "[" * 5000]
     bodies = [good[: rng.randrange(len(good))] for _ in range(10)] + odd + [b"\xff\xfe"]
-    bodies += [good.replace(part, own) for own in odd for part in ("3,", "0.5", '"a"', '"sft"', '"user"')]
+    bodies += [good.replace(part, value) for value in odd for part in ("3,", "0.5", '"a"', '"sft"', '"user"')]
     bodies += [json.dumps({"model": "sft", "messages": [tiny.user("\ud800")]})]
     for body in bodies:
         assert status(address, "POST", "/v1/chat/completions", body) in (200, 400, 404), body
@@ -179,19 +191,15 @@ def test_other_websites_are_refused(address, path):
 def test_any_other_address_needs_a_key_and_a_key_is_checked(babbler, chain, capsys):
     assert tiny.trueup("serve", chain, "--host", "0.0.0.0") == 2 and "API key" in capsys.readouterr().err
     address, process, _ = babbler
-    assert {own.laddr.ip for own in process.net_connections()} == {"127.0.0.1"}
+    assert {connection.laddr.ip for connection in process.net_connections()} == {"127.0.0.1"}
     for path in ("/v1/models", "/"):
-        assert [status(address, "GET", path, Authorization=own) for own in ("", "Bearer x", "Basic !")] == [
-            401
-        ] * 3
+        for wrong in ("", "Bearer x", "Basic !"):
+            assert status(address, "GET", path, Authorization=wrong) == 401
         assert status(address, "GET", path, Authorization="Bearer secret") == 200
-    cookie = (
-        ask(address, "GET", "/", Authorization="Basic bWU6c2VjcmV0").getresponse().getheader("Set-Cookie")
-    )
-    assert [status(address, "GET", path, Cookie=cookie.split(";")[0]) for path in ("/", "/v1/models")] == [
-        200,
-        401,
-    ]
+    response = ask(address, "GET", "/", Authorization="Basic bWU6c2VjcmV0").getresponse()
+    cookie = response.getheader("Set-Cookie").split(";")[0]
+    assert status(address, "GET", "/", Cookie=cookie) == 200
+    assert status(address, "GET", "/v1/models", Cookie=cookie) == 401
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -212,14 +220,16 @@ def test_a_client_that_leaves_stops_its_generation(babbler, stream):
 
 def test_requests_share_steps_and_a_full_queue_is_refused_until_it_has_room(tmp_path, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_ANSWERS", 8)
-    model, rows, step = Model("m", str(tiny.save(tmp_path)), "0"), [], Sampler.step
+    model = Model("m", str(tiny.save(tmp_path)), "0")
+    rows = []
+    step = Sampler.step
     monkeypatch.setattr(Sampler, "step", lambda self: rows.append(len(self._rows)) or step(self))
 
     async def crowd():
-        own = scheduler.Scheduler()
+        worker = scheduler.Scheduler()
 
         def generating():
-            return own.generating(model, 1, lambda _: [Request(np.arange(5, 9, dtype=np.int32), 200, 0.0)])
+            return worker.generating(model, 1, lambda _: [Request(np.arange(5, 9, dtype=np.int32), 200, 0.0)])
 
         async with AsyncExitStack() as stack:
             generations = await asyncio.gather(*(stack.enter_async_context(generating()) for _ in range(8)))
