@@ -49,7 +49,7 @@ def inspect(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the status, lineage, data, curves and results of a run or a model."""
+    """Show the status, lineage and results of a run or a model."""
     if prompt is not None:
         if other:
             raise UserError("--prompt works on one model. Leave out the second folder.")
@@ -82,7 +82,7 @@ def compare(
     max_new_tokens: MaxNewTokens = 96,
     as_json: Json = False,
 ) -> None:
-    """Let the pretrained, SFT and aligned models answer the same prompts, side by side."""
+    """Let a run's models answer the same prompts, side by side."""
     print_comparison(folder, prompt or [], scorer, temperature, max_new_tokens, as_json)
 
 

@@ -140,7 +140,7 @@ def serve(
         typer.Option(envvar="TRUEUP_API_KEY", metavar="KEY", help="Require clients to send this key."),
     ] = None,
 ) -> None:
-    """Serve an OpenAI-compatible API, and web pages to chat, compare and label."""
+    """Serve an OpenAI-compatible API, and pages to chat and label."""
     run_server(model, host, port, prompts, out, api_key)
 
 
