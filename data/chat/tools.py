@@ -7,6 +7,8 @@ import json
 import re
 from typing import Any
 
+from trueup.data.io.fields import parse_json
+
 Message = dict[str, Any]  # in the form of transformers' chat templates
 
 TOOL_TAGS = tuple(f"<{end}{tag}>" for tag in ("tools", "tool_call", "tool_response") for end in ("", "/"))
@@ -30,14 +32,6 @@ def call_text(call: Any) -> str:
 
 def result_text(result: str) -> str:
     return _tagged("tool_response", result)
-
-
-def parse_json(value: Any) -> Any:
-    """The value of JSON that a file keeps inside a string. Anything else is returned as it is."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError, RecursionError:
-        return value
 
 
 def json_text(value: Any) -> str:

@@ -6,9 +6,10 @@ VOTES = "annotations.result.value.selected"
 
 
 def flatten_task(record: dict[str, Any]) -> dict[str, Any]:
-    """A task with its texts as fields, less the annotations that were skipped. Other records stay."""
-    texts, annotations = record.get("data"), record.get("annotations")
+    """A task with its texts as top-level fields and no skipped annotations. Other records are unchanged."""
+    texts = record.get("data")
+    annotations = record.get("annotations")
     if not (isinstance(texts, dict) and isinstance(annotations, list)):
         return record
-    made = [item for item in annotations if not (isinstance(item, dict) and item.get("was_cancelled"))]
-    return record | texts | {"annotations": made}
+    submitted = [item for item in annotations if not (isinstance(item, dict) and item.get("was_cancelled"))]
+    return record | texts | {"annotations": submitted}

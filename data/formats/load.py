@@ -1,4 +1,4 @@
-"""A stage's sources as examples: what each record teaches, or why it teaches nothing."""
+"""Loading a stage's sources as examples. Each record gives examples, or a reason why it is dropped."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -8,21 +8,30 @@ from dataclasses import replace
 from trueup.configs.errors import UserError
 from trueup.configs.sources import Columns
 from trueup.data.formats import ratings
+from trueup.data.formats.conversations import NO_PROMPT
 from trueup.data.formats.detect import Kind
-from trueup.data.formats.messages import NOTE, UNTAUGHT
-from trueup.data.formats.parse import NO_PROMPT, Entry, read_entries
-from trueup.data.formats.preferences import MAX_ANSWERS, from_scores
+from trueup.data.formats.messages import NOTE, UNTRAINED
+from trueup.data.formats.parse import Entry, read_entries
+from trueup.data.formats.preferences import MAX_ANSWERS, Comparison, from_scores
 from trueup.data.io.records import ReadStats
 from trueup.data.io.sources import Sources, files_of, name_of
 from trueup.data.splits import with_few_shot_turns
 from trueup.data.types import SEPARATOR, Conversation, Example, Record, nothing_usable, question_of
 
-STAGE_KINDS: dict[str, Kind] = {"sft": "sft", "reward": "preference", "dpo": "preference"}
-STAGE_KINDS |= dict.fromkeys(("label", "ppo", "grpo"), "prompts")
+STAGE_KINDS: dict[str, Kind] = {
+    "sft": "sft",
+    "reward": "preference",
+    "dpo": "preference",
+    "label": "prompts",
+    "ppo": "prompts",
+    "grpo": "prompts",
+}
 
 LOW_SCORE = "with a low score"
 
-_EXPECTED = {
+type DropReason = str
+
+_EXPECTED_FIELDS = {
     "sft": "'messages', or 'prompt' and 'completion', or 'instruction' and 'output'",
     "preference": "a 'prompt', a 'chosen' and a 'rejected' answer",
     "prompts": "a 'prompt', an 'instruction' or 'messages'",
@@ -32,28 +41,28 @@ _EXPECTED = {
 def read_examples(
     sources: Sources, kind: Kind, stats: ReadStats | None = None
 ) -> tuple[list[Example], Counter[str]]:
-    """The usable examples, and how many were left out for each reason."""
+    """The usable examples, and how many were dropped for each reason."""
     stats = stats or ReadStats()
     examples: list[Example] = []
     for path, source in files_of(sources):
-        entries = _with_ratings(list(read_entries(path, source, kind, stats)), source.columns, kind, stats)
-        for entry in _grouped(entries, kind):
+        entries = list(read_entries(path, source, kind, stats))
+        _apply_ratings(entries, source.columns, kind, stats)
+        for entry in _compare_scored_answers(entries, kind):
             stats.notes.update(_notes(entry, kind))
-            for example in _examples(entry, kind):
-                if isinstance(example, str):
-                    stats.dropped[example] += 1
+            record = entry.record if kind == "prompts" else None
+            for outcome in _examples_of(entry, kind):
+                if isinstance(outcome, Example):
+                    examples.append(replace(outcome, weight=source.weight, file=path.name, record=record))
                 else:
-                    record = entry.record if kind == "prompts" else None
-                    examples.append(replace(example, weight=source.weight, file=path.name, record=record))
+                    stats.dropped[outcome] += 1
     if not examples:
-        raise nothing_usable(
-            sources, stats.dropped, stats.first_malformed or f"Give each record {_EXPECTED[kind]}."
-        )
+        advice = stats.first_malformed or f"Give each record {_EXPECTED_FIELDS[kind]}."
+        raise nothing_usable(sources, stats.dropped, advice)
     return with_few_shot_turns(examples), stats.dropped.copy()
 
 
 def read_conversations(sources: Sources) -> list[tuple[list[Conversation], Record | None]]:
-    """Each record, after its chat or its answers in order. None is left out, so positions hold."""
+    """Each record's conversations, one per answer, and the record. None is dropped, so positions hold."""
     records = []
     for path, source in files_of(sources):
         for entry in read_entries(path, source, "sft", ReadStats()):
@@ -64,67 +73,69 @@ def read_conversations(sources: Sources) -> list[tuple[list[Conversation], Recor
                 raise UserError(
                     f"{entry.where}: there is no answer to score. End the chat with the assistant's text."
                 )
-            records.append(([_plain(turns) for turns in entry.conversations], entry.record))
+            records.append(([_without_notes(turns) for turns in entry.conversations], entry.record))
     if not records:
-        raise UserError(f"{name_of(sources)} has no records. Give each one {_EXPECTED['sft']}.")
+        raise UserError(f"{name_of(sources)} has no records. Give each one {_EXPECTED_FIELDS['sft']}.")
     return records
 
 
-def _with_ratings(entries: list[Entry], columns: Columns | None, kind: Kind, stats: ReadStats) -> list[Entry]:
-    """A file's entries under their ratings: SFT leaves the bad ones out, and preferences compare them."""
-    places = [index for index, entry in enumerate(entries) if entry.marks and entry.conversations]
-    records = [_rated(entries[index]) for index in places]
+def _apply_ratings(entries: list[Entry], columns: Columns | None, kind: Kind, stats: ReadStats) -> None:
+    """Update a file's rated entries in place. SFT drops the badly rated ones, and preferences get scores."""
+    indices = [index for index, entry in enumerate(entries) if entry.marks and entry.conversations]
+    records = [_rated_record(entries[index]) for index in indices]
     if kind == "sft":
-        rejections, fields = ratings.rejections_of(records, columns)
-        for index in itertools.compress(places, rejections):
-            entries[index] = replace(entries[index], left_out=LOW_SCORE)
+        too_low, rating_fields = ratings.rejections_of(records, columns)
+        for index in itertools.compress(indices, too_low):
+            entries[index] = replace(entries[index], drop_reason=LOW_SCORE)
     else:
-        scores, fields = ratings.scores_of(records, columns)
-        if records and not fields:
+        scores, rating_fields = ratings.scores_of(records, columns)
+        if records and not rating_fields:
+            candidate = next(iter(records[0].candidates))
             raise UserError(
-                f"{records[0].where}: no 'chosen' field, and '{next(iter(records[0].marks))}' is no rating. "
+                f"{records[0].where}: no 'chosen' field, and '{candidate}' is no rating. "
                 "If a higher number in it means a better answer, name it in columns.rating."
             )
-        for index, score in zip(places, scores, strict=True):
-            entries[index] = replace(
-                entries[index], score=score, left_out="unrated" if score is None else None
-            )
-    for name in fields:
+        for index, score in zip(indices, scores, strict=True):
+            drop_reason = "unrated" if score is None else None
+            entries[index] = replace(entries[index], score=score, drop_reason=drop_reason)
+    for name in rating_fields:
         del stats.ignored[name.partition(".")[0]]
-    return entries
 
 
-def _rated(entry: Entry) -> ratings.Rated:
+def _rated_record(entry: Entry) -> ratings.RatedRecord:
     *prompt, answer = entry.conversations[0]
-    return ratings.Rated(entry.where, entry.marks, str(prompt), answer["content"], tuple(entry.record or ()))
+    field_names = tuple(entry.record or ())
+    return ratings.RatedRecord(entry.where, entry.marks, str(prompt), answer["content"], field_names)
 
 
 def _notes(entry: Entry, kind: Kind) -> list[str]:
-    """What to tell the user of how the entry's turns were read. Only SFT learns from earlier turns."""
-    keys = (NOTE, UNTAUGHT) if kind == "sft" else (NOTE,)
+    """What to tell the user about how the entry's turns were read. Only SFT trains on earlier turns."""
+    keys = (NOTE, UNTRAINED) if kind == "sft" else (NOTE,)
+    # The conversations share their prompt's turns, which must count once.
     turns = {id(turn): turn for conversation in entry.conversations for turn in conversation}
     return [turn[key] for turn in turns.values() for key in keys if key in turn]
 
 
-def _grouped(entries: list[Entry], kind: Kind) -> Iterator[Entry]:
-    """The entries, with lone scored answers to one prompt joined into one."""
-    groups: dict[str, list[Entry]] = defaultdict(list)
+def _compare_scored_answers(entries: list[Entry], kind: Kind) -> Iterator[Entry]:
+    """The entries, with single scored answers compared to the other answers to the same prompt."""
+    by_prompt: dict[str, list[Entry]] = defaultdict(list)
+    file_scores = set()
     for entry in entries:
         if entry.score is None:
             yield entry
         else:
-            groups[str(_plain(entry.conversations[0][:-1]))].append(entry)
-    lowest = min((entry.score or 0 for group in groups.values() for entry in group), default=0)
-    varied = any(entry.score != lowest for group in groups.values() for entry in group)
-    for group in groups.values():
+            prompt = _without_notes(entry.conversations[0][:-1])
+            by_prompt[str(prompt)].append(entry)
+            file_scores.add(entry.score)
+    # The file's lowest score is bad even on a prompt's only answer. If all are equal, only zero is bad.
+    bad_score = min(file_scores) if len(file_scores) > 1 else 0
+    for group in by_prompt.values():
         scores = [entry.score or 0 for entry in group]
-        if kind == "sft":  # the file's lowest mark is bad even on a lone answer
-            good = [
-                score == max(scores) and (score > lowest or (not varied and score != 0)) for score in scores
-            ]
-            yield from (
-                replace(entry, verdicts=None if own else []) for entry, own in zip(group, good, strict=True)
-            )
+        if kind == "sft":
+            best_score = max(scores)
+            for entry, score in zip(group, scores, strict=True):
+                is_good = score == best_score and score != bad_score
+                yield entry if is_good else replace(entry, drop_reason=LOW_SCORE)
         elif len(group) > MAX_ANSWERS:
             raise UserError(
                 f"{group[0].where}: this prompt has over {MAX_ANSWERS} answers. Check the prompt column."
@@ -133,54 +144,69 @@ def _grouped(entries: list[Entry], kind: Kind) -> Iterator[Entry]:
             yield Entry(group[0].where, [entry.conversations[0] for entry in group], from_scores(scores))
 
 
-def _examples(entry: Entry, kind: Kind) -> list[Example | str]:
-    conversations, verdicts = entry.conversations, entry.verdicts
-    if not conversations:
+def _examples_of(entry: Entry, kind: Kind) -> list[Example | DropReason]:
+    if not entry.conversations:
         return ["with a part that is not text"]
-    if entry.left_out:
-        return [entry.left_out]
-    if verdicts is None:
-        return [_example(conversations, kind)]
+    if entry.drop_reason:
+        return [entry.drop_reason]
+    if entry.comparisons is None:
+        return [_example(entry.conversations, kind)]
     if kind == "preference":
-        pairs = [
-            _example([conversations[i] for i in verdict], kind) if verdict else "tied" for verdict in verdicts
-        ]
-        return pairs or ["with no other answer to compare"]
+        outcomes: list[Example | DropReason] = []
+        for comparison in entry.comparisons:
+            if comparison is None:
+                outcomes.append("tied")
+            else:
+                outcomes.append(_example([entry.conversations[index] for index in comparison], kind))
+        return outcomes or ["with no other answer to compare"]
+    best = _best_answer(entry.comparisons)
+    if kind == "sft" and best is None:
+        return ["tied" if entry.comparisons else LOW_SCORE]
+    return [_example([entry.conversations[best or 0]], kind)]
+
+
+def _best_answer(comparisons: list[Comparison]) -> int | None:
+    """The index of the answer with the most wins minus losses, or None if every comparison is a tie."""
     margins = Counter[int]()
-    for better, worse in filter(None, verdicts):
+    for better, worse in filter(None, comparisons):
         margins[better] += 1
-        margins[worse] -= better != worse
-    if kind == "sft" and not margins:
-        return ["tied" if verdicts else LOW_SCORE]
-    return [_example([conversations[margins.most_common(1)[0][0] if margins else 0]], kind)]
+        if worse != better:  # A chosen answer without a rejected one is compared with itself.
+            margins[worse] -= 1
+    return margins.most_common(1)[0][0] if margins else None
 
 
-def _example(conversations: list[Conversation], kind: Kind) -> Example | str:
-    """The example, or the reason why the conversations teach nothing."""
-    prompts, answers = [], []
+def _example(conversations: list[Conversation], kind: Kind) -> Example | DropReason:
+    prompts = []
+    answers = []
     for turns in conversations:
-        end = len(turns)
-        if kind == "sft":  # what follows the last answer to learn has no use
-            while end and (turns[end - 1]["role"] != "assistant" or UNTAUGHT in turns[end - 1]):
-                end -= 1
-        if end and turns[end - 1]["role"] == "assistant":
-            answers.append(turns[end - 1]["content"])
-            end -= 1
-        elif kind != "prompts":
+        if kind == "sft":
+            turns = _up_to_last_trained_answer(turns)
+        if turns and turns[-1]["role"] == "assistant":
+            prompts.append(turns[:-1])
+            answers.append(turns[-1]["content"])
+        elif kind == "prompts":
+            prompts.append(turns)
+        else:
             return "without an answer"
-        prompts.append(turns[:end])
     prompt = prompts[0]
     if not question_of(prompt) and not (kind == "preference" and NO_PROMPT in prompt):
         return "with an empty prompt"
     if kind == "sft" and not answers[0].strip():
         return "with an empty answer"
-    if kind == "preference" and _plain(prompt) != _plain(prompts[1]):
+    if kind == "preference" and _without_notes(prompt) != _without_notes(prompts[1]):
         return "differing before the last answer"
     if kind == "preference" and answers[0] == answers[1]:
         return "with identical answers"
-    untaught = tuple(index - len(prompt) for index, turn in enumerate(prompt) if UNTAUGHT in turn)
-    return Example(_plain(prompt), tuple(answers), untaught)
+    untrained = tuple(index - len(prompt) for index, turn in enumerate(prompt) if UNTRAINED in turn)
+    return Example(_without_notes(prompt), tuple(answers), untrained)
 
 
-def _plain(turns: Conversation) -> Conversation:
+def _up_to_last_trained_answer(turns: Conversation) -> Conversation:
+    for index in reversed(range(len(turns))):
+        if turns[index]["role"] == "assistant" and UNTRAINED not in turns[index]:
+            return turns[: index + 1]
+    return []
+
+
+def _without_notes(turns: Conversation) -> Conversation:
     return [{key: turn[key] for key in ("role", "content", SEPARATOR) if key in turn} for turn in turns]

@@ -1,4 +1,4 @@
-"""What a record says about which of its answers are better."""
+"""Turning a record's scores, ranks or winner labels into pairwise comparisons of its answers."""
 
 import itertools
 import shlex
@@ -7,76 +7,102 @@ from collections.abc import Sequence
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.data.formats.detect import VALUES_TO_FILL_IN, Mapping, flow
+from trueup.data.formats.detect import inline_yaml
+from trueup.data.formats.layouts import ColumnMapping
+from trueup.data.formats.suggest import VALUES_TO_FILL_IN
 from trueup.data.io.errors import Malformed
-from trueup.data.io.fields import plain_name, shown
+from trueup.data.io.fields import excerpt, normalize_name
 
-MAX_ANSWERS = 100  # to one prompt; their pairs grow with the square
+# A prompt may have this many answers. The number of their pairs grows with the square of it.
+MAX_ANSWERS = 100
 
-# The index of the better and of the worse answer, or None for a tie.
-Verdict = tuple[int, int] | None
+# The indices of the better and of the worse answer, or None for a tie.
+type Comparison = tuple[int, int] | None
 
-_PLACES = ("left", "right")  # Label Studio's names for the first and the second answer
+_POSITIONS = ("left", "right")  # Label Studio's names for the first and the second answer
 _TIES = ("tie", "draw", "equal", "same", "both", "neither", "tie_(bothbad)", "both_bad", "무승부")
 
 
-def from_scores(scores: Sequence[float]) -> list[Verdict]:
-    return [
-        None if scores[a] == scores[b] else (a, b) if scores[a] > scores[b] else (b, a)
-        for a, b in itertools.combinations(range(len(scores)), 2)
-    ]
+def from_scores(scores: Sequence[float]) -> list[Comparison]:
+    """Compare every two answers. The higher score wins."""
+    comparisons: list[Comparison] = []
+    for first, second in itertools.combinations(range(len(scores)), 2):
+        if scores[first] == scores[second]:
+            comparisons.append(None)
+        elif scores[first] > scores[second]:
+            comparisons.append((first, second))
+        else:
+            comparisons.append((second, first))
+    return comparisons
 
 
-def from_labels(labels: list[Any], answers: int, mapping: Mapping, where: str) -> list[Verdict]:
-    """Two answers take any number of votes. More answers take one label for each two, in order."""
-    pairs = list(itertools.combinations(range(answers), 2))
-    if answers != 2 and len(labels) != len(pairs):
+def from_labels(labels: list[Any], answer_count: int, mapping: ColumnMapping, where: str) -> list[Comparison]:
+    """With two answers, the labels are votes. With more, there is one label for each pair, in order."""
+    pairs = list(itertools.combinations(range(answer_count), 2))
+    if answer_count != 2 and len(labels) != len(pairs):
         raise Malformed(
-            where, f"{answers} answers need {len(pairs)} labels in 'winner', one for each two of them"
+            where, f"{answer_count} answers need {len(pairs)} labels in 'winner', one for each two of them"
         )
-    sides = [_side(label, mapping, where) for label in labels]
-    if answers == 2:
-        side, votes = Counter(sides).most_common(1)[0] if sides else (None, 0)
-        sides = [side if 2 * votes > len(sides) else None]
+    winners = [_winning_side(label, mapping, where) for label in labels]
+    if answer_count == 2:
+        winners = [_absolute_majority(winners)]
     return [
         None if side is None else (pair[side], pair[1 - side])
-        for pair, side in zip(pairs, sides, strict=True)
+        for pair, side in zip(pairs, winners, strict=True)
     ]
 
 
-def _side(label: Any, mapping: Mapping, where: str) -> int | None:
-    """0 if the label names the first answer, 1 for the second, None for a tie."""
+def _absolute_majority(votes: list[int | None]) -> int | None:
+    for side, count in Counter(votes).items():
+        if 2 * count > len(votes):
+            return side
+    return None
+
+
+def _winning_side(label: Any, mapping: ColumnMapping, where: str) -> int | None:
+    """0 if the label names the first answer, 1 if it names the second, and None for a tie."""
+    normalized = _normalize_label(label)
     if "values" in mapping:
-        values = [_spelling(value) for value in mapping["values"]]
-        if _spelling(label) not in values:
+        values = [_normalize_label(value) for value in mapping["values"]]
+        if normalized not in values:
             raise Malformed(
                 where,
-                f"the winner is {shown(label)}, which is not among the values {shown(mapping['values'])}",
+                f"the winner is {excerpt(label)}, which is not among the values {excerpt(mapping['values'])}",
             )
-        return {0: 0, 1: 1}.get(values.index(_spelling(label)))
-    names = mapping["answers"] if isinstance(mapping["answers"], list) else []
-    for side, name in enumerate(map(plain_name, names) if len(names) == 2 else ()):
-        if _spelling(label) in (
-            name,
-            *((name[-1], f"model_{name[-1]}") if name[-2:] in ("_a", "_b") else ()),
-        ):
-            return side
-    if _spelling(label) in _PLACES:
-        return _PLACES.index(_spelling(label))
-    if _spelling(label) in _TIES:
+        position = values.index(normalized)
+        return position if position < 2 else None
+
+    answer_fields = mapping["answers"]
+    if isinstance(answer_fields, list) and len(answer_fields) == 2:
+        for side, name in enumerate(answer_fields):
+            if normalized in _labels_naming(name):
+                return side
+    if normalized in _POSITIONS:
+        return _POSITIONS.index(normalized)
+    if normalized in _TIES:
         return None
-    if not _spelling(label):
+    if not normalized:
         raise Malformed(where, f"'{mapping['winner']}' is empty")
-    explicit = flow(mapping | {"values": VALUES_TO_FILL_IN})
+    suggestion = inline_yaml(mapping | {"values": VALUES_TO_FILL_IN})
     raise UserError(
-        f"{where}: the winner is {shown(label)}, and a wrong guess would flip the preferences. "
-        f"Say what each label means:\n  columns={shlex.quote(explicit)}"
+        f"{where}: the winner is {excerpt(label)}, and a wrong guess would flip the preferences. "
+        f"Say what each label means:\n  columns={shlex.quote(suggestion)}"
     )
 
 
-def _spelling(label: Any) -> str:
-    """The same for 1, 1.0 and "1"."""
+def _labels_naming(answer_field: str) -> list[str]:
+    """The labels that clearly name a field. For response_a, they are "response_a", "a" and "model_a"."""
+    name = normalize_name(answer_field)
+    if name.endswith(("_a", "_b")):
+        return [name, name[-1], f"model_{name[-1]}"]
+    return [name]
+
+
+def _normalize_label(label: Any) -> str:
+    """One spelling for labels that mean the same, such as 1, 1.0 and "1"."""
+    if isinstance(label, bool):
+        return str(label).lower()
     try:
-        return f"{float(label):g}" if not isinstance(label, bool) else str(label).lower()
+        return f"{float(label):g}"
     except TypeError, ValueError, OverflowError:
-        return plain_name(str(label))
+        return normalize_name(str(label))

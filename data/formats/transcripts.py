@@ -1,8 +1,12 @@
-"""Conversations that a file holds as one text: `Human:` transcripts, and text that has a chat template."""
+"""Reading a conversation that a file holds as one text.
+
+That is a `Human:` and `Assistant:` transcript, as in Anthropic HH (hh-rlhf) and Guanaco, or text to which a
+well-known chat template was already applied.
+"""
 
 import re
 
-Turn = tuple[str, str]  # the speaker as the text names it, and what is said
+type Turn = tuple[str, str]  # the speaker as the text names it, and the content
 
 _TRANSCRIPT = re.compile(r"\s*(#{2,3} )?Human:")
 
@@ -21,12 +25,16 @@ _TEMPLATED = re.compile(rf"\s*(?:{_TEXT_START})*\s*(?:{_TURN_OPENING.pattern})")
 _ANSWER_END = re.compile(rf"(?:{_TURN_END})\s*\Z")
 _BETWEEN_TURNS = re.compile(rf"(?:{_TURN_END}|{_TEXT_START}|</s>|<eos>|<\|endoftext\|>)\Z")
 _LLAMA_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>", re.DOTALL)
+_MAX_TOKEN_CHARACTERS = 32
 _SPEAKERS = {"INST": "user", "/INST": "assistant"}
 
 
 def is_transcript(text: str) -> bool:
     start = _TRANSCRIPT.match(text)
-    return bool(start and (start[1] or "\n\n") + "Assistant:" in text)
+    if not start:
+        return False
+    before_speaker = start[1] or "\n\n"
+    return f"{before_speaker}Assistant:" in text
 
 
 def is_templated(text: str) -> bool:
@@ -37,8 +45,8 @@ def is_templated(text: str) -> bool:
 
 def transcript_turns(text: str) -> list[Turn]:
     start = _TRANSCRIPT.match(text)
-    mark = re.escape(start[1]) if start and start[1] else r"(?:^|\n\n)"
-    pieces = re.split(rf"{mark}(Human|Assistant):", text.lstrip())
+    before_speaker = re.escape(start[1]) if start and start[1] else r"(?:^|\n\n)"
+    pieces = re.split(rf"{before_speaker}(Human|Assistant):", text.lstrip())
     turns: list[Turn] = []
     for speaker, content in zip(pieces[1::2], pieces[2::2], strict=True):
         if turns and turns[-1][0] == speaker:  # an answer that itself says "Assistant:"
@@ -55,7 +63,8 @@ def templated_turns(text: str) -> list[Turn]:
     for opening, end in zip(openings, ends, strict=True):
         name = next(filter(None, opening.groups()))
         content = without_template_marks(text[opening.end() : end]).lstrip()
-        if name == "INST" and (system := _LLAMA_SYSTEM.match(content)):
+        system = _LLAMA_SYSTEM.match(content) if name == "INST" else None
+        if system:
             turns.append(("system", system[1].strip()))
             content = content[system.end() :].lstrip()
         turns.append((_SPEAKERS.get(name, name), content))
@@ -63,16 +72,18 @@ def templated_turns(text: str) -> list[Turn]:
 
 
 def without_template_marks(text: str) -> str:
-    """A turn of templated text, less the space and the tokens that stand between it and the next."""
+    """A turn of templated text, without the whitespace and the special tokens at its end."""
     end = len(text.rstrip())
-    while mark := _BETWEEN_TURNS.search(text, max(end - 32, 0), end):
+    while True:
+        mark = _BETWEEN_TURNS.search(text, max(end - _MAX_TOKEN_CHARACTERS, 0), end)
+        if not mark:
+            return text[:end]
         end = mark.start()
         while end and text[end - 1].isspace():
             end -= 1
-    return text[:end]
 
 
 def without_end_of_turn(answer: str) -> str:
-    """An answer less a well-known end-of-turn token after it. The model's own template adds one."""
+    """The answer without a well-known end-of-turn token at its end, since the chat template adds one."""
     mark = _ANSWER_END.search(answer) if ">" in answer else None
     return answer[: mark.start()] if mark else answer

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trueup.data.io.fields import fields_of, plain_name
+from trueup.data.io.fields import fields_of, normalize_name
 
 Converter = Callable[[Any], Any]
 
@@ -66,7 +66,7 @@ def _tool_json(value: Any) -> Iterator[Any]:
         fields = fields_of(value)
         if "name" in fields and "arguments" in value and value["arguments"] is None:
             yield None
-        is_result = plain_name(str(fields.get("role", fields.get("from")))) in _TOOL_ROLES
+        is_result = normalize_name(str(fields.get("role", fields.get("from")))) in _TOOL_ROLES
         for name, inner in fields.items():
             is_result_object = is_result and name in ("content", "value") and isinstance(inner, dict)
             if name in ("tools", "arguments") or is_result_object:

@@ -42,7 +42,7 @@ class ReadStats:
     notes: Counter[str] = field(default_factory=Counter)  # what was changed in records that are kept
     first_malformed: str | None = None
 
-    def decoding(self, file: IO[str]) -> None:
+    def count_encoding(self, file: IO[str]) -> None:
         self.encodings[file.encoding.removesuffix("-sig")] += 1  # type: ignore[attr-defined]
 
 
@@ -90,7 +90,7 @@ def _records(
         yield from tables.xlsx_records(path, source.sheet, is_header, stats.notes)
     else:
         with open_text(path, source.encoding) as file:
-            stats.decoding(file)
+            stats.count_encoding(file)
             head = file.read(4096)
             file.seek(0)
             if suffix(path) in (".csv", ".tsv"):
