@@ -1,4 +1,4 @@
-"""Test prompts that training sees after all, in ways that their hash cannot prevent."""
+"""Removing test prompts that training sees in spite of the split: as a later turn, or in the corpus."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -19,34 +19,56 @@ def unseen_test_examples(
     counts: Counter[str],
     split_by_first_turn: Collection[str] = (),
 ) -> list[Example]:
-    """The test split, less the questions that a trained chat asks in any turn or that the corpus quotes.
+    """The test split, without the questions that a training chat asks in any turn or that the corpus quotes.
 
-    `split_by_first_turn` are the stages whose results are from before few-shot turns were told apart.
+    `split_by_first_turn` names the stages that were trained by a release that split by a prompt's first
+    turn even if that was a few-shot example. Their training data may hold other prompts than it would now.
     """
-    held_out, corpus = recipe.held_out, recipe.data_of("pretrain")
+    test = [
+        replace(example, weight=1.0) for example in examples if split_of(example, recipe.held_out) == "test"
+    ]
+
+    trained_questions = _trained_questions(examples, recipe.held_out, stage in split_by_first_turn)
+    for other in _other_trained_stages(recipe, stage, split_by_first_turn):
+        sources = recipe.data_of(other) + recipe.feedback_of(other)
+        if sources:
+            other_examples, _ = read_examples(sources, STAGE_KINDS[other])
+            trained_questions |= _trained_questions(
+                other_examples, recipe.held_out, other in split_by_first_turn
+            )
+
+    corpus = recipe.data_of("pretrain")
     corpus += [source for source in recipe.mixed_text_of(stage) if source not in corpus]
-    test = [replace(e, weight=1.0) for e in examples if split_of(e, held_out) == "test"]
+    documents = (document for document, _ in read_documents(corpus))
+    in_corpus = quoted([example.question for example in test], documents)
 
-    trained = _trained_questions(examples, held_out)
-    if stage in split_by_first_turn:  # it goes on from a checkpoint
-        trained |= _trained_questions(_by_first_turn(examples), held_out)
-    for other in sorted({"sft", "label", "reward", *split_by_first_turn} | ({stage} & {"dpo"})):
-        if other not in STAGE_KINDS or (other == "label" and not recipe.label.scorer):
-            continue
-        if sources := recipe.data_of(other) + recipe.feedback_of(other):
-            theirs = read_examples(sources, STAGE_KINDS[other])[0]
-            theirs += _by_first_turn(theirs) if other in split_by_first_turn else []
-            trained |= _trained_questions(theirs, held_out)
-
-    questions = [example.question for example in test]
-    in_corpus = quoted(questions, (document for document, _ in read_documents(corpus)))
-    seen = [found or unit_hash(text) in trained for text, found in zip(questions, in_corpus, strict=True)]
-    counts["test records seen in training"] += sum(map(int, seen))
-    return [example for example, found in zip(test, seen, strict=True) if not found]
+    unseen = [
+        example
+        for example, is_quoted in zip(test, in_corpus, strict=True)
+        if not is_quoted and unit_hash(example.question) not in trained_questions
+    ]
+    counts["test records seen in training"] += len(test) - len(unseen)
+    return unseen
 
 
-def _trained_questions(examples: list[Example], held_out: float) -> set[float]:
-    # A chat of one turn is left out: its question's own hash has put it in another split.
+def _other_trained_stages(recipe: Recipe, stage: str, split_by_first_turn: Collection[str]) -> list[str]:
+    """The stages whose prompts the stage's model or its reward model may have been trained on."""
+    stages = {"sft", "label", "reward", *split_by_first_turn}
+    if stage == "dpo":
+        stages.add(stage)
+    if not recipe.label.scorer:
+        stages.remove("label")
+    return sorted(stages & STAGE_KINDS.keys())
+
+
+def _trained_questions(examples: list[Example], held_out: float, also_by_first_turn: bool) -> set[float]:
+    """The hashes of all the user turns in the training split."""
+    if also_by_first_turn:
+        as_split_earlier = [
+            replace(example, few_shot_turns=0) for example in examples if example.few_shot_turns
+        ]
+        examples = examples + as_split_earlier
+    # A prompt of one turn is skipped, because the hash of that very question has kept it out of the test set.
     return {
         unit_hash(turn["content"])
         for example in examples
@@ -54,7 +76,3 @@ def _trained_questions(examples: list[Example], held_out: float) -> set[float]:
         for turn in example.prompt
         if turn["role"] == "user"
     }
-
-
-def _by_first_turn(examples: list[Example]) -> list[Example]:
-    return [replace(example, few_shot_turns=0) for example in examples if example.few_shot_turns]

@@ -1,11 +1,11 @@
-"""People's judgements: a log that is only ever added to, and what follows from it."""
+"""Human feedback: an append-only log of judgements, and the training data and statistics that it gives."""
 
 import itertools
 import json
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -19,16 +19,20 @@ from trueup.data.io.cache import cached
 from trueup.data.types import Conversation, with_answer
 
 LOG = Path("feedback", "judgements.jsonl")
-Purpose = Literal["training", "verdict"]
+Purpose = Literal["training", "verdict"]  # "verdict" is the final evaluation, which nothing trains on
 
 
 class Candidate(BaseModel):
+    """One answer to be judged, and the model that wrote it."""
+
     text: str
     model: str  # a stage, or "model" for the one that the run starts from
     fingerprint: str
 
 
 class Question(BaseModel):
+    """A prompt with the answers that a person is asked to rank."""
+
     item: str = Field(default_factory=lambda: uuid.uuid4().hex)
     purpose: Purpose
     prompt: Conversation
@@ -36,7 +40,7 @@ class Question(BaseModel):
 
 
 class Judgement(Question):
-    """With neither ranks nor a written answer, the item was skipped."""
+    """A person's reply to a question. With neither ranks nor a written answer, the question was skipped."""
 
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
@@ -46,7 +50,7 @@ class Judgement(Question):
     written: str | None = None
 
     @model_validator(mode="after")
-    def _a_rank_each(self) -> Judgement:
+    def _check_rank_count(self) -> Judgement:
         if self.ranks is not None and len(self.ranks) != len(self.answers):
             raise ValueError("it needs a rank for each answer")
         return self
@@ -54,7 +58,8 @@ class Judgement(Question):
     @property
     def leanings(self) -> list[int]:
         """For every two answers: 1 if the first was preferred, -1 if the second was, and 0 for a tie."""
-        return [(a < b) - (a > b) for a, b in itertools.combinations(self.ranks or (), 2)]
+        rank_pairs = itertools.combinations(self.ranks or (), 2)
+        return [(first < second) - (first > second) for first, second in rank_pairs]
 
 
 class Undo(BaseModel):
@@ -63,13 +68,15 @@ class Undo(BaseModel):
 
 
 def append(run: Path, record: Judgement | Undo) -> None:
-    """When this returns, the record is on the disk."""
+    """Append the record to the run's log. When this returns, the record is on the disk."""
     path = run / LOG
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_name(".lock")), path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
-        torn = file.read(1) not in (b"", b"\n")  # by a power cut; it must not take this record with it
-        file.write(b"\n" * torn + record.model_dump_json().encode() + b"\n")
+        line = record.model_dump_json().encode() + b"\n"
+        if file.read(1) not in (b"", b"\n"):
+            line = b"\n" + line  # A power cut left the last line unfinished. It must not spoil this one.
+        file.write(line)
         file.flush()
         os.fsync(file.fileno())
 
@@ -79,24 +86,21 @@ def read_lines(run: Path) -> list[bytes]:
 
 
 def standing(lines: Sequence[bytes]) -> list[Judgement]:
-    """The judgements that nobody has undone. A line that was never finished was never confirmed either."""
+    """The judgements that nobody has undone. An unfinished line is skipped: it was never confirmed."""
     judgements: dict[str, Judgement] = {}
     for number, line in enumerate(lines, start=1):
         try:
             record = json.loads(line)
         except ValueError:
-            # Ours begin with a brace, and some file systems leave zeros after a power cut.
-            if not (own_start := line.strip(b" \0")) or (
-                own_start.startswith(b"{") and not line.endswith(b"}")
-            ):
+            if _is_unfinished(line):
                 continue
             raise UserError(f"{LOG}:{number} is not valid JSON in UTF-8. Mend the line.") from None
         try:
             if isinstance(record, dict) and "undo" in record:
                 judgements.pop(Undo(**record).undo, None)
             else:
-                own = Judgement.model_validate(record)
-                judgements[own.id] = own
+                judgement = Judgement.model_validate(record)
+                judgements[judgement.id] = judgement
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
@@ -104,6 +108,12 @@ def standing(lines: Sequence[bytes]) -> list[Judgement]:
                 f"{LOG}:{number} is not a judgement ({where}: {problem['msg']}). Mend the line."
             ) from None
     return list(judgements.values())
+
+
+def _is_unfinished(line: bytes) -> bool:
+    """Whether a power cut may have left the line. Some file systems fill the lost part with zeros."""
+    content = line.strip(b" \0")
+    return not content or (content.startswith(b"{") and not line.endswith(b"}"))
 
 
 def training_files(judgements: Sequence[Judgement]) -> Feedback:
@@ -117,45 +127,57 @@ def training_files(judgements: Sequence[Judgement]) -> Feedback:
 
 
 def training_texts(judgements: Sequence[Judgement]) -> dict[str, str]:
-    """The JSON lines of the "pairs" and of the "chats" that judgements give, for each that there are."""
-    taught = [own for own in judgements if own.purpose == "training"]
-    pairs = [
-        {
-            "prompt": own.prompt,
-            "chosen": with_answer([], chosen.text),
-            "rejected": with_answer([], rejected.text),
-        }
-        for own in taught
-        for pair, leaning in zip(itertools.combinations(own.answers, 2), own.leanings, strict=False)
-        if leaning
-        for chosen, rejected in [pair[::leaning]]
-    ]
-    chats = [{"messages": with_answer(own.prompt, own.written)} for own in taught if own.written]
+    """The JSON Lines that the judgements give, under "pairs" and "chats". An empty kind is left out."""
+    records: dict[str, list[dict[str, Conversation]]] = {"pairs": [], "chats": []}
+    for judgement in judgements:
+        if judgement.purpose != "training":
+            continue
+        records["pairs"] += _preference_pairs(judgement)
+        if judgement.written:
+            records["chats"].append({"messages": with_answer(judgement.prompt, judgement.written)})
     return {
-        kind: "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        for kind, records in {"pairs": pairs, "chats": chats}.items()
-        if records
+        kind: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        for kind, rows in records.items()
+        if rows
     }
 
 
+def _preference_pairs(judgement: Judgement) -> Iterator[dict[str, Conversation]]:
+    answer_pairs = itertools.combinations(judgement.answers, 2)
+    # A judgement without ranks has no leanings, and so gives no pairs.
+    for (first, second), leaning in zip(answer_pairs, judgement.leanings, strict=False):
+        if leaning == 0:
+            continue
+        chosen, rejected = (first, second) if leaning > 0 else (second, first)
+        yield {
+            "prompt": judgement.prompt,
+            "chosen": with_answer([], chosen.text),
+            "rejected": with_answer([], rejected.text),
+        }
+
+
 def agreement(judgements: Sequence[Judgement]) -> tuple[int, int]:
-    """Of the pairs of answers that two people judged, those on which they agree, and all."""
-    by_item = defaultdict[str, dict[str, Judgement]](dict)
-    for own in (own for own in judgements if own.ranks):
-        by_item[own.item][own.person] = own
-    same = [
-        first == second
-        for people in by_item.values()
-        for one, other in itertools.combinations(people.values(), 2)
-        for first, second in zip(one.leanings, other.leanings, strict=True)
-    ]
-    return sum(same), len(same)
+    """Of the pairs of answers that two people both judged, the number they agree on, and the total."""
+    latest_by_item = defaultdict[str, dict[str, Judgement]](dict)
+    for judgement in judgements:
+        if judgement.ranks:
+            latest_by_item[judgement.item][judgement.person] = judgement
+    agrees = []
+    for by_person in latest_by_item.values():
+        for one, other in itertools.combinations(by_person.values(), 2):
+            agrees += [first == second for first, second in zip(one.leanings, other.leanings, strict=True)]
+    return sum(agrees), len(agrees)
 
 
 def leads(judgements: Sequence[Judgement], fingerprint: str) -> list[int]:
     """For each test prompt, by how many votes the model with that fingerprint beat the SFT model."""
-    votes = defaultdict[str, int](int)
-    for own in judgements:
-        if own.purpose == "verdict" and own.ranks and own.answers[1].fingerprint == fingerprint:
-            votes[str(own.prompt)] -= own.leanings[0]
-    return list(votes.values())
+    margins = defaultdict[str, int](int)
+    for judgement in judgements:
+        # In the final evaluation, the SFT model's answer is the first and the aligned model's the second.
+        if (
+            judgement.purpose == "verdict"
+            and judgement.ranks
+            and judgement.answers[1].fingerprint == fingerprint
+        ):
+            margins[str(judgement.prompt)] -= judgement.leanings[0]
+    return list(margins.values())

@@ -1,4 +1,4 @@
-"""Prompts to sample answers for."""
+"""Drawing the prompts that a stage samples answers for, and choosing how long those answers may be."""
 
 import random
 from collections import Counter
@@ -10,12 +10,15 @@ import numpy as np
 
 from trueup.configs.errors import UserError
 from trueup.data.chat.codec import ChatCodec
-from trueup.data.chat.template import Unrenderable
+from trueup.data.chat.renderer import Unrenderable
 from trueup.data.io.sources import Sources
 from trueup.data.splits import copies, prompt_key, unit_hash
 from trueup.data.types import Conversation, Example, Record, Tokens, nothing_usable
 
-DEFAULT_NEW_TOKENS = 128
+DEFAULT_NEW_TOKENS = 128  # for data that has no answers to go by
+MIN_NEW_TOKENS = 16
+MAX_NEW_TOKENS = 512
+ANSWERS_MEASURED = 1000
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Prompt:
 def default_max_new_tokens(
     examples: list[Example], codec: ChatCodec, max_length: int, wanted: int | None
 ) -> int:
-    """Tokens allowed per sampled answer: by default, half as much again as the data's long answers take."""
+    """The limit on new tokens: `wanted`, or 1.5 times the 95th percentile of the data's answers."""
     if wanted is not None and wanted >= max_length:
         raise UserError(
             f"max_new_tokens={wanted} leaves no room for a prompt in {max_length} tokens. "
@@ -38,10 +41,12 @@ def default_max_new_tokens(
     if wanted is not None:
         return wanted
     answers = [example.answers[0] for example in examples if example.answers]
-    sample = sorted(answers, key=unit_hash)[:1000]
-    lengths = [len(ids) for ids in codec.tokenizer(sample)["input_ids"]] if sample else []
-    room = max(16, int(1.5 * np.percentile(lengths, 95))) if lengths else DEFAULT_NEW_TOKENS
-    return min(room, 512, max_length // 2)
+    limit = DEFAULT_NEW_TOKENS
+    if answers:
+        sample = sorted(answers, key=unit_hash)[:ANSWERS_MEASURED]
+        lengths = [len(ids) for ids in codec.tokenizer(sample)["input_ids"]]
+        limit = max(MIN_NEW_TOKENS, int(1.5 * np.percentile(lengths, 95)))
+    return min(limit, MAX_NEW_TOKENS, max_length // 2)
 
 
 def sample_prompts(
@@ -53,16 +58,22 @@ def sample_prompts(
     *,
     by_record: bool = False,
 ) -> Iterator[Prompt]:
-    """Each distinct prompt that fits `room` tokens, in random order, encoded only when it is drawn.
+    """Yield each distinct prompt that fits `room` tokens, in random order, and add the others to `counts`.
 
+    A prompt is encoded only when it is drawn.
     `by_record` draws a prompt once for each distinct record that has it, for a scorer that reads the columns.
     """
 
     def identity(example: Example) -> tuple[Any, str]:
         return prompt_key(example.prompt), repr(example.record) if by_record else ""
 
-    distinct = sorted({identity(e): e for e in sorted(examples, key=lambda e: e.weight)}.items())
-    drawn = [e for _, e in distinct for _ in range(copies(e.weight, e.prompt[-1]["content"]))]
+    # Of equal prompts, the one with the highest weight stays. Sorting makes the files' order irrelevant.
+    by_weight = sorted(examples, key=lambda example: example.weight)
+    distinct = {identity(example): example for example in by_weight}
+    drawn = []
+    for key in sorted(distinct):
+        example = distinct[key]
+        drawn += [example] * copies(example.weight, example.prompt[-1]["content"])
     random.Random(seed).shuffle(drawn)
     for example in drawn:
         prompt = example.prompt

@@ -1,4 +1,7 @@
-"""Which prompts are held out. A hash decides, so the answer is the same in every stage, order and seed."""
+"""Splitting data into train, selection and test sets.
+
+A hash of the prompt decides, so its split is the same in every stage, in any order and with any seed.
+"""
 
 import hashlib
 import math
@@ -32,106 +35,131 @@ def unit_hash(text: str) -> float:
 def split_of(example: Example, held_out: float) -> Split:
     # The first question decides, so that a chat and its continuations never land on different sides.
     draw = unit_hash(example.question)
-    return "test" if draw < held_out / 2 else "selection" if draw < held_out else "train"
+    if draw < held_out / 2:
+        return "test"
+    return "selection" if draw < held_out else "train"
 
 
 def split_hash(example: Example) -> float:
-    """`split_of`'s number. Where there is no prompt, the texts compared stand for it."""
+    """The hash that decides whether an example is held out. Without a prompt, its answers are hashed."""
     return unit_hash(example.question or "\n".join(sorted(example.answers)))
 
 
 def with_few_shot_turns(examples: list[Example]) -> list[Example]:
     """The examples, each with the number of its opening turns that are few-shot examples."""
-
-    def openings(prompt: Conversation) -> list[tuple[int, int]]:
-        """For each user turn that follows an answer, its index and a hash of the turns before it."""
-        found, before = [], 0
-        for index, turn in enumerate(prompt):
-            follows_answer = index and prompt[index - 1]["role"] == "assistant"
-            if follows_answer and turn["role"] == "user" and turn["content"].strip():
-                found.append((index, before))
-            if turn["role"] != "system":
-                before = hash((before, turn["content"]))
-        return found
-
-    all_openings = [openings(example.prompt) for example in examples]
-    questions = defaultdict[int, set[str]](set)
-    for example, found in zip(examples, all_openings, strict=True):
-        for index, before in found:
-            questions[before].add(example.prompt[index]["content"])
+    all_boundaries = [_exchange_boundaries(example.prompt) for example in examples]
+    questions_after = defaultdict[int, set[str]](set)
+    for example, boundaries in zip(examples, all_boundaries, strict=True):
+        for index, prefix_hash in boundaries:
+            questions_after[prefix_hash].add(example.prompt[index]["content"])
     marked = []
-    for example, found in zip(examples, all_openings, strict=True):
-        shared = [index for index, before in found if len(questions[before]) >= FEW_SHOT_QUESTIONS]
+    for example, boundaries in zip(examples, all_boundaries, strict=True):
+        shared = [
+            index
+            for index, prefix_hash in boundaries
+            if len(questions_after[prefix_hash]) >= FEW_SHOT_QUESTIONS
+        ]
         marked.append(replace(example, few_shot_turns=shared[-1]) if shared else example)
     return marked
 
 
-def split_train_held_out[Record: Weighted](
-    records: list[Record], held_out: float, draw: Callable[[Any], float] = split_hash
-) -> tuple[list[Record], list[Record]]:
-    """An epoch's records, and the held-out ones in an order of which any start is a fair sample."""
-    drawn = [(draw(record), record) for record in records]
-    train = [r for own, r in drawn if own >= held_out for _ in range(copies(r.weight, str(own)))]
-    return train, [record for own, record in sorted(drawn, key=lambda pair: pair[0]) if own < held_out]
+def _exchange_boundaries(prompt: Conversation) -> list[tuple[int, int]]:
+    """For each user turn that follows an answer, its index and a hash of the turns before it."""
+    boundaries = []
+    prefix_hash = 0
+    for index, turn in enumerate(prompt):
+        follows_answer = index > 0 and prompt[index - 1]["role"] == "assistant"
+        if follows_answer and turn["role"] == "user" and turn["content"].strip():
+            boundaries.append((index, prefix_hash))
+        if turn["role"] != "system":
+            prefix_hash = hash((prefix_hash, turn["content"]))
+    return boundaries
+
+
+def split_train_held_out[Item: Weighted](
+    records: list[Item], held_out: float, hash_of: Callable[[Any], float] = split_hash
+) -> tuple[list[Item], list[Item]]:
+    """One epoch's training records, repeated by their weights, and the held-out records.
+
+    The held-out records are ordered by their hash, so that any prefix of them is a fair sample.
+    """
+    train: list[Item] = []
+    held_with_draws = []
+    for record in records:
+        draw = hash_of(record)
+        if draw < held_out:
+            held_with_draws.append((draw, record))
+        else:
+            train += [record] * copies(record.weight, str(draw))
+    held_with_draws.sort(key=lambda item: item[0])
+    return train, [record for _, record in held_with_draws]
 
 
 def split_pairs(
     pairs: list[Example], held_out: float, counts: Counter[str]
 ) -> tuple[list[Example], list[Example]]:
-    """As `split_train_held_out`, except that no text of a pair without a prompt is on both sides."""
+    """Like `split_train_held_out`, but no text of a pair without a prompt ends up on both sides."""
     draws = {id(pair): split_hash(pair) for pair in pairs}
-    for group in _sharing_texts([pair for pair in pairs if not question_of(pair.prompt)]):
+    without_prompt = [pair for pair in pairs if not question_of(pair.prompt)]
+    for group in _groups_sharing_texts(without_prompt):
         if len(group) <= MAX_PAIRS_HELD_TOGETHER:
             texts = sorted({text for pair in group for text in pair.answers})
             draws |= dict.fromkeys(map(id, group), unit_hash("\n".join(texts)))
             continue
+        # Each pair's draw is rescaled to the side of `held_out` that both of its texts are on.
         for pair, held_texts in zip(group, _count_held_out_texts(group, held_out), strict=True):
             draw = draws.pop(id(pair))
-            if held_texts == 1:
-                counts["dropped: one text is held out and the other is not"] += 1
+            if held_texts == 0:
+                draws[id(pair)] = held_out + draw * (1 - held_out)
+            elif held_texts == 2:
+                draws[id(pair)] = draw * held_out
             else:
-                draws[id(pair)] = draw * held_out if held_texts else held_out + draw * (1 - held_out)
-    return split_train_held_out(
-        [pair for pair in pairs if id(pair) in draws], held_out, lambda pair: draws[id(pair)]
-    )
+                counts["dropped: one text is held out and the other is not"] += 1
+    kept = [pair for pair in pairs if id(pair) in draws]
+    return split_train_held_out(kept, held_out, lambda pair: draws[id(pair)])
 
 
-def _sharing_texts(pairs: list[Example]) -> list[list[Example]]:
-    """The groups of pairs that a text links, directly or through other pairs."""
+def _groups_sharing_texts(pairs: list[Example]) -> list[list[Example]]:
+    """Group the pairs that a text links, directly or through other pairs, by union-find on text hashes."""
     parents: dict[float, float] = {}
 
-    def root(text: float) -> float:
-        while (parent := parents.setdefault(text, text)) != text:
-            parents[text] = parents[parent]
-            text = parents[text]
-        return text
+    def find_root(text: str) -> float:
+        node = unit_hash(text)
+        while parents.setdefault(node, node) != node:
+            grandparent = parents[parents[node]]
+            parents[node] = grandparent
+            node = grandparent
+        return node
 
     for pair in pairs:
-        first, second = (root(unit_hash(text)) for text in pair.answers)
-        parents[first] = second
+        chosen_root, rejected_root = map(find_root, pair.answers)
+        parents[chosen_root] = rejected_root
     groups = defaultdict[float, list[Example]](list)
     for pair in pairs:
-        groups[root(unit_hash(pair.answers[0]))].append(pair)
+        groups[find_root(pair.answers[0])].append(pair)
     return list(groups.values())
 
 
 def _count_held_out_texts(group: list[Example], held_out: float) -> list[int]:
-    """For each pair, how many of its texts are held out. Only texts that give a held-out pair are."""
+    """For each pair, how many of its two texts are held out."""
     # The square root would hold out that share of the pairs, but lose almost half of them between the sides.
     share = min(2 * held_out, math.sqrt(held_out))
-    draws = [[unit_hash(text) for text in pair.answers] for pair in group]
-    uses = Counter(draw for pair in draws for draw in pair)
+    pair_draws = [[unit_hash(text) for text in pair.answers] for pair in group]
+    uses = Counter(draw for draws in pair_draws for draw in draws)
     # Holding out a text that is in many of the pairs would lose them all.
-    held = {draw for draw, count in uses.items() if draw < share and count <= len(group) / 4}
-    held &= {draw for pair in draws if held.issuperset(pair) for draw in pair}
-    return [sum(draw in held for draw in pair) for pair in draws]
+    candidates = {draw for draw, count in uses.items() if draw < share and count <= len(group) / 4}
+    # A text is held out only if that gives a held-out pair.
+    held_texts = {draw for draws in pair_draws if candidates.issuperset(draws) for draw in draws}
+    return [sum(draw in held_texts for draw in draws) for draws in pair_draws]
 
 
 def copies(weight: float, text: str) -> int:
-    """How often an epoch has a record of that weight. A fraction is that share of the records."""
-    return int(weight) + (weight % 1 > 0 and unit_hash(f"weight {text}") < weight % 1)
+    """How many times an epoch has a record. With a weight of 2.3, a hash gives 30% of them a third copy."""
+    fraction = weight % 1
+    has_extra_copy = fraction > 0 and unit_hash(f"weight {text}") < fraction
+    return int(weight) + has_extra_copy
 
 
 def prompt_key(prompt: Conversation) -> tuple[tuple[str, str], ...]:
-    """The prompt in a form that can be grouped by."""
+    """The prompt in a hashable form."""
     return tuple((turn["role"], turn["content"]) for turn in prompt)

@@ -1,4 +1,4 @@
-"""What a data set holds, and what a model will see of it."""
+"""The statistics that `data check` prints: what a data set holds, and what a model will see of it."""
 
 import heapq
 from collections import Counter
@@ -10,7 +10,7 @@ import numpy as np
 
 from trueup.configs.errors import UserError
 from trueup.data.chat.codec import ChatCodec, Encoded
-from trueup.data.chat.template import Unrenderable
+from trueup.data.chat.renderer import Unrenderable
 from trueup.data.corpus.corpus import Corpus
 from trueup.data.corpus.dedup import REASONS
 from trueup.data.formats.detect import Kind
@@ -22,6 +22,8 @@ from trueup.data.types import Example
 SAMPLE_RECORDS = 1000
 EXAMPLES_SHOWN = 3
 
+_UNLIMITED_LENGTH = 1 << 30
+
 
 @dataclass
 class Report:
@@ -30,83 +32,69 @@ class Report:
     facts: dict[str, Any]
     examples: list[Example] = field(default_factory=list)
     sample: list[list[Encoded]] = field(default_factory=list)  # for each record, its sequences
-    tokenizer: Any = None  # of a translator, which no other stage has
+    tokenizer: Any = None  # set only for a translation model, which trains its own
 
 
 def report_examples(
     examples: list[Example], kind: Kind, stats: ReadStats, codec: ChatCodec, max_length: int
 ) -> Report:
-    """For prompts, `max_length` is the room that their answers leave."""
-    # A template refuses an order of roles, so one chat of each order shows whether it will take them all.
-    for example in {tuple(turn["role"] for turn in e.prompt): e for e in examples}.values():
-        with suppress(Unrenderable):
-            codec.encode_prompt(example.prompt)
+    """Report on chats, pairs or prompts. For prompts, `max_length` excludes the room for the answer."""
+    _check_role_orders(examples, codec)
     _refuse_templated_text(examples, codec)
-    keys = Counter((prompt_key(e.prompt), () if kind == "prompts" else e.answers) for e in examples)
-    facts = counted(kind, stats, len(examples)) | {"duplicates": len(examples) - len(keys)}
-    if kind == "preference":
-        facts["contradictions"] = sum((prompt, answers[::-1]) in keys for prompt, answers in keys) // 2
-        facts["longer_wins"] = float(
-            np.mean([np.sign(len(e.answers[0]) - len(e.answers[1])) + 1 for e in examples]) / 2
-        )
+    facts = counted(kind, stats, len(examples)) | _repetition_facts(examples, kind)
 
-    def encode(example: Example, length: int) -> list[Encoded]:
-        if kind != "prompts":
-            return codec.encode_chat(example, length) if kind == "sft" else codec.encode(example, length)
-        turns = codec.fit_prompt(example.prompt, length)
-        ids = codec.encode_prompt(turns)
-        return [Encoded(ids, np.zeros(len(ids), bool), len(turns) < len(example.prompt), len(ids) > length)]
-
-    drawn, whole, unrenderable = [], [], list[Unrenderable]()
-    for example in heapq.nlargest(
-        SAMPLE_RECORDS, examples, key=lambda example: split_hash(example) * 1e6 % 1
-    ):
+    # The later digits of the split's hash give a stable sample that is independent of the split.
+    candidates = heapq.nlargest(SAMPLE_RECORDS, examples, key=lambda example: split_hash(example) * 1e6 % 1)
+    sample = []
+    lengths = []
+    errors = []
+    for example in candidates:
         try:
-            whole.append(encode(example, 1 << 30))
-            drawn.append(example)
+            sequences = _encode(example, kind, codec, _UNLIMITED_LENGTH)
         except Unrenderable as error:
-            unrenderable.append(error)
-    if not drawn:
-        raise UserError(f"{unrenderable[0]} The same goes for the others. Use a model whose template can.")
-    facts["unrenderable"] = len(unrenderable) / (len(drawn) + len(unrenderable))
-    lengths = [max(len(chat.ids) for chat in chats) for chats in whole]
-    sample = [
-        chats if length <= max_length else encode(e, max_length)
-        for e, chats, length in zip(drawn, whole, lengths, strict=True)
+            errors.append(error)
+            continue
+        length = max(len(sequence.ids) for sequence in sequences)
+        lengths.append(length)
+        sample.append(sequences if length <= max_length else _encode(example, kind, codec, max_length))
+    if not sample:
+        raise UserError(f"{errors[0]} The same goes for the others. Use a model whose template can.")
+
+    facts["unrenderable"] = len(errors) / len(candidates)
+    facts |= measured(lengths, max_length)
+    truncations = Counter(_truncation_of(sequences, kind) for sequences in sample)
+    for name in ("without_oldest_turns", "with_cut_answer", "too_long_to_use"):
+        facts[name] = truncations[name] / len(sample)
+    facts["examples"] = [
+        [_masked_spans(sequence, codec) for sequence in sequences] for sequences in sample[:EXAMPLES_SHOWN]
     ]
-    fates = Counter(_fate(chats, kind) for chats in sample)
-    facts |= measured(lengths, max_length) | {
-        name: fates[name] / len(sample)
-        for name in ("without_oldest_turns", "with_cut_answer", "too_long_to_use")
-    }
-    facts["examples"] = [[_pieces(chat, codec) for chat in chats] for chats in sample[:EXAMPLES_SHOWN]]
     return Report(facts, examples, sample)
 
 
 def report_corpus(corpus: Corpus, tokenizer: Any, max_length: int) -> Report:
+    """Report on a pretraining corpus. Its number of tokens is estimated from its sample."""
     documents = corpus.sample
-    lengths = [
-        len(ids) + 2
-        for ids in tokenizer(documents, add_special_tokens=False, split_special_tokens=True, verbose=False)[
-            "input_ids"
-        ]
-    ]
-    dropped = corpus.stats.dropped
-    facts = counted("text", corpus.stats, int(np.count_nonzero(corpus.survey["bytes"])))
-    facts["duplicates"] = sum(dropped[reason] for reason in REASONS)
-    facts |= {
+    encoded = tokenizer(documents, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    lengths = [len(ids) + 2 for ids in encoded["input_ids"]]  # with a start and an end token
+    sample_bytes = len("".join(documents).encode())
+    kept_documents = int(np.count_nonzero(corpus.index["bytes"]))
+    facts = {
+        **counted("text", corpus.stats, kept_documents),
+        "duplicates": sum(corpus.stats.dropped[reason] for reason in REASONS),
         "bytes": corpus.size,
-        "tokens": round(corpus.size * sum(lengths) / len("".join(documents).encode())),
+        "tokens": round(corpus.size * sum(lengths) / sample_bytes),
+        "held_out": corpus.held_out_bytes / corpus.size,
+        "passes": corpus.passes,
+        **measured(lengths, max_length),
+        "in_several_windows": float(np.mean(np.array(lengths) > max_length)),
+        # Like a chat, each example is a list of sequences, and each sequence is a list of masked spans.
+        "examples": [[[[document[:400], True]]] for document in documents[:EXAMPLES_SHOWN]],
     }
-    facts |= {"held_out": corpus.held_out_bytes / corpus.size, "passes": corpus.passes}
-    facts |= measured(lengths, max_length) | {
-        "in_several_windows": float(np.mean(np.array(lengths) > max_length))
-    }
-    facts["examples"] = [[[[document[:400], True]]] for document in documents[:EXAMPLES_SHOWN]]
     return Report(facts)
 
 
 def counted(kind: str, stats: ReadStats, usable: int) -> dict[str, Any]:
+    """The facts about reading that every kind of data has."""
     return {
         "kind": kind,
         "layouts": dict(stats.layouts.most_common()),
@@ -121,42 +109,82 @@ def counted(kind: str, stats: ReadStats, usable: int) -> dict[str, Any]:
 
 
 def measured(lengths: list[int], max_length: int) -> dict[str, Any]:
-    points = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").astype(int).tolist()
+    """The facts about a sample's lengths in tokens."""
+    percentiles = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").astype(int).tolist()
     return {
         "sampled": len(lengths),
-        "lengths": dict(zip(("50%", "90%", "99%", "longest"), points, strict=True)),
+        "lengths": dict(zip(("50%", "90%", "99%", "longest"), percentiles, strict=True)),
         "max_length": max_length,
     }
 
 
+def _repetition_facts(examples: list[Example], kind: Kind) -> dict[str, Any]:
+    """Count the duplicates. For pairs, also count contradictions and how often the longer answer wins."""
+    distinct = set()
+    for example in examples:
+        answers = () if kind == "prompts" else example.answers
+        distinct.add((prompt_key(example.prompt), answers))
+    facts: dict[str, Any] = {"duplicates": len(examples) - len(distinct)}
+    if kind == "preference":
+        facts["contradictions"] = (
+            sum((prompt, answers[::-1]) in distinct for prompt, answers in distinct) // 2
+        )
+        differences = np.array([len(pair.answers[0]) - len(pair.answers[1]) for pair in examples])
+        facts["longer_wins"] = float(np.mean(np.sign(differences) + 1) / 2)  # A tie counts as half a win.
+    return facts
+
+
+def _encode(example: Example, kind: Kind, codec: ChatCodec, max_length: int) -> list[Encoded]:
+    if kind == "sft":
+        return codec.encode_chat(example, max_length)
+    if kind == "preference":
+        return codec.encode(example, max_length)
+    turns = codec.fit_prompt(example.prompt, max_length)
+    ids = codec.encode_prompt(turns)
+    shortened = len(turns) < len(example.prompt)
+    return [Encoded(ids, np.zeros(len(ids), bool), shortened, cut=len(ids) > max_length)]
+
+
+def _check_role_orders(examples: list[Example], codec: ChatCodec) -> None:
+    """Raise `UserError` if the template refuses a chat.
+
+    A template refuses an order of roles, so trying one chat of each order covers them all.
+    """
+    by_role_order = {tuple(turn["role"] for turn in example.prompt): example for example in examples}
+    for example in by_role_order.values():
+        with suppress(Unrenderable):
+            codec.encode_prompt(example.prompt)
+
+
 def _refuse_templated_text(examples: list[Example], codec: ChatCodec) -> None:
-    """The reader takes well-known templates apart. This finds text that has this model's own."""
-    for example in examples if codec.is_chat else ():
-        for text in (turn["content"].lstrip() for turn in example.prompt if turn["role"] == "user"):
-            if (
-                text.startswith(tuple(codec.template.turn_tokens))
-                and codec.template.count_turn_tokens(text) > 1
-            ):
+    """Raise `UserError` for text in this model's chat template. Reading takes only known ones apart."""
+    if not codec.is_chat:
+        return
+    turn_tokens = tuple(codec.template.turn_tokens)
+    for example in examples:
+        user_texts = [turn["content"].lstrip() for turn in example.prompt if turn["role"] == "user"]
+        for text in user_texts:
+            if text.startswith(turn_tokens) and codec.template.count_turn_tokens(text) > 1:
                 raise UserError(
                     f"{example.file}: the prompt {text[:60]!r} already has a chat template, and would get a "
                     "second. Give the turns as messages, or as plain text without the template's tokens."
                 )
 
 
-def _fate(chats: list[Encoded], kind: Kind) -> str | None:
-    if not any(chat.cut for chat in chats):
-        return "without_oldest_turns" if chats[0].shortened else None
-    teaches = (
-        any(chat.answer_mask.any() for chat in chats)
-        if kind != "preference"
-        else not np.array_equal(chats[0].ids, chats[1].ids)
-    )
-    return "with_cut_answer" if teaches else "too_long_to_use"
+def _truncation_of(sequences: list[Encoded], kind: Kind) -> str | None:
+    """The name of the fact that counts what `max_length` did to a record, or None if the record fits."""
+    if not any(sequence.cut for sequence in sequences):
+        return "without_oldest_turns" if sequences[0].shortened else None
+    if kind == "preference":
+        still_usable = not np.array_equal(sequences[0].ids, sequences[1].ids)
+    else:
+        still_usable = any(sequence.answer_mask.any() for sequence in sequences)
+    return "with_cut_answer" if still_usable else "too_long_to_use"
 
 
-def _pieces(chat: Encoded, codec: ChatCodec) -> list[list[Any]]:
-    """The sequence as runs of text, each with whether it is the assistant's."""
-    cuts = np.flatnonzero(np.diff(chat.answer_mask)) + 1
+def _masked_spans(sequence: Encoded, codec: ChatCodec) -> list[list[Any]]:
+    """The sequence as spans of text, each with whether the loss is computed on it."""
+    boundaries = np.flatnonzero(np.diff(sequence.answer_mask)) + 1
     decode = codec.tokenizer.backend_tokenizer.decode
-    runs = zip(np.split(chat.ids, cuts), np.split(chat.answer_mask, cuts), strict=True)
-    return [[decode(ids.tolist(), skip_special_tokens=False), bool(mask.any())] for ids, mask in runs]
+    spans = zip(np.split(sequence.ids, boundaries), np.split(sequence.answer_mask, boundaries), strict=True)
+    return [[decode(ids.tolist(), skip_special_tokens=False), bool(mask.any())] for ids, mask in spans]

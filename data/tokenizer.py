@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+lazy from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from trueup.data.io.fields import END_OF_TEXT
 
-TURN_START, TURN_END, PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
+PAD = "<|pad|>"
 
-# Qwen2's way to split text before merging. llama.cpp knows it, which keeps GGUF export possible.
+# This is Qwen2's pre-tokenizer pattern. llama.cpp knows it, which keeps GGUF export possible.
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+# ChatML, which a base model is given when it is first trained on chats.
 CHAT_TEMPLATE = (
     "{% for turn in messages %}"
     "{{ '<|im_start|>' + turn['role'] + '\\n' + turn['content'] + '<|im_end|>\\n' }}"
@@ -32,7 +35,7 @@ CONTINUATION_TEMPLATE = (
 
 
 def train_tokenizer(documents: Iterable[str], vocab_size: int, context: int) -> Any:
-    """A byte-level BPE, so that any text can be encoded."""
+    """Train a byte-level BPE, which can encode any text. `context` is the model's maximum length."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -63,11 +66,14 @@ def has_chat_template(tokenizer: Any) -> bool:
 
 def start_of_text(tokenizer: Any) -> list[int]:
     """The BOS token, for a tokenizer that puts one before plain text."""
-    return [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
+    first_token = tokenizer("a")["input_ids"][0]
+    return [first_token] if first_token == tokenizer.bos_token_id else []
 
 
 def set_template(tokenizer: Any, template: str) -> None:
-    tokenizer.chat_template = ("{{ bos_token }}" if start_of_text(tokenizer) else "") + template
+    """Give the tokenizer a chat template, which starts with BOS if its plain text does."""
+    bos = "{{ bos_token }}" if start_of_text(tokenizer) else ""
+    tokenizer.chat_template = bos + template
 
 
 def add_chat_template(tokenizer: Any) -> list[int]:
@@ -78,7 +84,7 @@ def add_chat_template(tokenizer: Any) -> list[int]:
 
 
 def token_ids(tokenizer: Any, text: str) -> list[int]:
-    """The text's tokens with none added, where a special token's name stands for that token."""
+    """The text's token ids, without BOS or EOS added. A special token's name becomes that token."""
     backend = tokenizer.backend_tokenizer
     # The wrapper leaves its last call's settings on the backend.
     backend.no_padding()

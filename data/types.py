@@ -1,4 +1,4 @@
-"""The one shape that records of every layout take: a prompt and its answers, best first."""
+"""The types that all the data code shares. Records of every layout become an `Example`."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -19,13 +19,13 @@ Record = dict[str, Any]  # a record's fields as its file has them
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """No answer for a bare prompt, one for a chat, two for a preference pair."""
+    """A prompt and its answers: none for a bare prompt, one for a chat, or a chosen and a rejected one."""
 
     prompt: Conversation
     answers: tuple[str, ...] = ()
-    untaught: tuple[int, ...] = ()  # earlier answers not to learn from, by their index from the prompt's end
+    untrained_turns: tuple[int, ...] = ()  # earlier answers without loss, as negative indices into `prompt`
     weight: float = field(default=1.0, compare=False)
-    file: str = field(default="", compare=False)  # its name, without the folder
+    file: str = field(default="", compare=False)  # the source file's name, without its folder
     record: Record | None = field(default=None, compare=False)  # kept for prompts only
     few_shot_turns: int = field(default=0, compare=False)  # opening turns that many other prompts share
 
@@ -41,11 +41,13 @@ def with_answer(prompt: Conversation, answer: str) -> Conversation:
 
 def question_of(prompt: Conversation) -> str:
     """The first thing that the user says. It is empty for a pair of texts that answer no prompt."""
-    return next(
-        (turn["content"] for turn in prompt if turn["role"] == "user" and turn["content"].strip()), ""
-    )
+    for turn in prompt:
+        if turn["role"] == "user" and turn["content"].strip():
+            return turn["content"]
+    return ""
 
 
 def nothing_usable(sources: Sources, dropped: Counter[str], advice: str) -> UserError:
+    """The error for sources whose records were all dropped."""
     reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
     return UserError(f"{name_of(sources)} has nothing to train on ({reasons or 'no records'}). {advice}")

@@ -20,8 +20,8 @@ class AnswerForm:
     after_reasoning: str = ""
     opened_by_prompt: str = ""  # the start tag of the reasoning, if the generation prompt ends with it
     markup_tokens: tuple[str, ...] = ()  # turn tokens that stand inside a turn, such as gpt-oss's channels
-    trims_start: bool = False  # the template strips the space from that side of an answer
-    trims_end: bool = False
+    trims_start: bool = False  # whether the template strips whitespace from the start of an answer
+    trims_end: bool = False  # the same for its end
 
     def read(self, output: str, *, finished: bool = True) -> str:
         """A model's output as an answer's text, with any reasoning between `<think>` tags.
@@ -30,35 +30,42 @@ class AnswerForm:
         """
         if self.opened_by_prompt:
             return self.opened_by_prompt + self._without_markup(output, finished)
+        opening = self.before_reasoning.strip()
+        closing = self.after_reasoning.strip()
         if THINK_END in self.after_reasoning:
-            opening = closing = ""  # the model writes the very tags
-        else:
-            opening, closing = self.before_reasoning.strip(), self.after_reasoning.strip()
+            opening = ""  # The model writes the `<think>` tags itself, so there is nothing to translate.
         header = "" if THINK_END in self.before_answer else self.before_answer
-        start = output.lstrip()
-        if not finished and any(mark and mark.startswith(start) for mark in (opening, header.lstrip())):
+        trimmed = output.lstrip()
+        may_become_mark = any(mark and mark.startswith(trimmed) for mark in (opening, header.lstrip()))
+        if may_become_mark and not finished:
             return ""
-        if opening and start.startswith(opening):
-            reasoning, closed, answer = start.removeprefix(opening).partition(closing)
+        if opening and trimmed.startswith(opening):
+            reasoning, closed, answer = trimmed.removeprefix(opening).partition(closing)
             if closed:
                 return THINK_START + self._without_markup(reasoning + THINK_END + answer, finished)
-            reasoning = reasoning if finished else without_unfinished_mark(reasoning, [closing])
+            if not finished:
+                reasoning = without_unfinished_mark(reasoning, [closing])
             return THINK_START + self._without_markup(reasoning, finished)
-        if header.strip() and start.startswith(header.lstrip()):  # a decoder may drop its leading space
-            return self._without_markup(start.removeprefix(header.lstrip()), finished)
+        # A decoder may drop the header's leading space.
+        if header.strip() and trimmed.startswith(header.lstrip()):
+            return self._without_markup(trimmed.removeprefix(header.lstrip()), finished)
         return self._without_markup(output.removeprefix(header), finished)
 
     def _without_markup(self, text: str, finished: bool) -> str:
         if not self.markup_tokens:
             return text
-        text = text if finished else without_unfinished_mark(text, self.markup_tokens)
+        if not finished:
+            text = without_unfinished_mark(text, self.markup_tokens)
         return re.sub("|".join(map(re.escape, self.markup_tokens)), "", text)
 
 
 def without_unfinished_mark(text: str, marks: Iterable[str]) -> str:
-    """The text less any end of it that could be the start of one of the marks."""
+    """The text without its longest ending that could be the start of one of the marks."""
     end = len(text)
     for mark in marks:
-        starts = range(max(len(text) - len(mark) + 1, 0), end)
-        end = next((start for start in starts if mark.startswith(text[start:])), end)
+        earliest = max(len(text) - len(mark) + 1, 0)
+        for start in range(earliest, end):
+            if mark.startswith(text[start:]):
+                end = start
+                break
     return text[:end]

@@ -1,14 +1,15 @@
-"""Reasoning as it is written inside an answer's text, whatever form the file or the model has for it."""
+"""Reasoning between `<think>` tags in an answer's text, whatever form the file or the model has for it."""
 
-import itertools
 import re
 from collections.abc import Sequence
 
 from trueup.data.types import Example
 
-THINK_START, THINK_END = "<think>", "</think>"
-# DeepSeek-R1's spacing, which the models that have no form of their own are taught.
-REASONING_OPENING, REASONING_CLOSING = f"{THINK_START}\n", f"\n{THINK_END}\n\n"
+THINK_START = "<think>"
+THINK_END = "</think>"
+# A model whose template has no form for reasoning learns these, which have DeepSeek-R1's spacing.
+REASONING_OPENING = f"{THINK_START}\n"
+REASONING_CLOSING = f"\n{THINK_END}\n\n"
 
 # Some answers lack the start tag, because their prompt had it. One that was cut off lacks the end tag.
 _REASONING = re.compile(
@@ -28,13 +29,18 @@ def with_reasoning(reasoning: str, answer: str) -> str:
 def split_reasoning(text: str) -> tuple[str, str]:
     """The reasoning, which is empty if there is none, and the answer that follows it."""
     has_tag = THINK_START in text or THINK_END in text
-    if not has_tag or not (match := _REASONING.match(text)):
+    match = _REASONING.match(text) if has_tag else None
+    if not match:
         return "", text
     return (match[1] or match[2] or "").strip(), text[match.end() :]
 
 
 def teaches_reasoning(examples: Sequence[Example]) -> bool:
     """Whether any of the assistant's turns has reasoning."""
-    earlier = (turn["content"] for e in examples for turn in e.prompt if turn["role"] == "assistant")
-    last = (answer for example in examples for answer in example.answers)
-    return any(split_reasoning(answer)[0] for answer in itertools.chain(last, earlier))
+    for example in examples:
+        earlier_answers = [turn["content"] for turn in example.prompt if turn["role"] == "assistant"]
+        for answer in (*example.answers, *earlier_answers):
+            reasoning, _ = split_reasoning(answer)
+            if reasoning:
+                return True
+    return False

@@ -11,8 +11,9 @@ from trueup.data.chat.reasoning import THINK_END, THINK_START
 # What a template raises when it cannot render some messages.
 RENDER_ERRORS = (TemplateError, TypeError, AttributeError, LookupError, ValueError)
 
-_SYSTEM = {"role": "system", "content": "Answer as a grocer would."}
-_USER = {"role": "user", "content": "Which fruit is green?"}
+# Made-up messages for finding out what a template shows.
+PROBE_SYSTEM = {"role": "system", "content": "Answer as a grocer would."}
+PROBE_QUESTION = {"role": "user", "content": "Which fruit is green?"}
 
 _TEXT_AS_PARTS = """\
 {%- set wrapped = namespace(messages=[]) %}
@@ -36,17 +37,17 @@ _POLICY_END = "{# end of policy #}{% endmacro %}"
 
 
 def accept_plain_chats(tokenizer: Any) -> None:
-    """Make the template take text as a string, as a vision model's may not, and take a system turn."""
-    if not _shows_first_message(tokenizer, [_USER]):
-        _prepend_if_it_helps(tokenizer, _TEXT_AS_PARTS, [_USER])
-    if not _shows_first_message(tokenizer, [_SYSTEM, _USER]):
-        _prepend_if_it_helps(tokenizer, _SYSTEM_IN_USER_TURN, [_SYSTEM, _USER])
+    """Patch the template if it refuses string content, as a vision model's may, or has no system turn."""
+    if not _shows_first_message(tokenizer, [PROBE_QUESTION]):
+        _prepend_if_it_helps(tokenizer, _TEXT_AS_PARTS, [PROBE_QUESTION])
+    if not _shows_first_message(tokenizer, [PROBE_SYSTEM, PROBE_QUESTION]):
+        _prepend_if_it_helps(tokenizer, _SYSTEM_IN_USER_TURN, [PROBE_SYSTEM, PROBE_QUESTION])
 
 
 def think_by_default(tokenizer: Any) -> bool:
-    """Switch a template's thinking mode on, if it has one that is off. Returns whether it had."""
+    """Patch the template if it has a thinking mode that is off by default. Returns whether it did."""
     for switch in _THINKING_SWITCHES:
-        if _prompt(tokenizer, [_USER], **{switch: True}) != _prompt(tokenizer, [_USER]):
+        if _prompt(tokenizer, [PROBE_QUESTION], **{switch: True}) != _prompt(tokenizer, [PROBE_QUESTION]):
             _prepend(tokenizer, f"{{%- set {switch} = {switch} if {switch} is defined else true %}}\n")
             return True
     return False
@@ -62,9 +63,14 @@ def scoring_template(template: str, form: AnswerForm) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
-    policy = template.removesuffix("\n")  # as Jinja does with a whole template
-    start, end = quoted(THINK_START), quoted(THINK_END)
-    answer = "answer" + ".lstrip()" * form.trims_start + ".rstrip()" * form.trims_end
+    policy = template.removesuffix("\n")  # Jinja drops one newline from the end of a whole template.
+    start = quoted(THINK_START)
+    end = quoted(THINK_END)
+    answer = "answer"
+    if form.trims_start:
+        answer += ".lstrip()"
+    if form.trims_end:
+        answer += ".rstrip()"
     return f"""{_POLICY_START}{policy}{_POLICY_END}
 {{%- set last = messages[-1] %}}
 {{%- if add_generation_prompt or last['role'] != 'assistant' or last['tool_calls'] %}}
@@ -87,7 +93,7 @@ def policy_template(template: str) -> str:
     """The template that a `scoring_template` was made from. Any other is returned as it is."""
     if not template.startswith(_POLICY_START):
         return template
-    # Jinja drops one newline from the end of a whole template, which it had not done here.
+    # `scoring_template` already dropped the final newline, so Jinja must be given another one to drop.
     return template.removeprefix(_POLICY_START).rpartition(_POLICY_END)[0] + "\n"
 
 

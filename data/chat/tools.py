@@ -11,7 +11,7 @@ from trueup.data.io.fields import parse_json
 
 Message = dict[str, Any]  # in the form of transformers' chat templates
 
-TOOL_TAGS = tuple(f"<{end}{tag}>" for tag in ("tools", "tool_call", "tool_response") for end in ("", "/"))
+TOOL_TAGS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 _OFFER = re.compile(r"(?:\A|\n\n)<tools>\n((?:\{.*\}\n)+)</tools>\Z")
 _CALL = re.compile(r"<tool_call>\n(\{.*\})\n</tool_call>")
@@ -19,11 +19,14 @@ _RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>", re.DOTALL)
 
 
 def offer_text(tools: list[dict[str, Any]]) -> str:
+    """The text that lists the tools' schemas at the end of a system turn."""
     return _tagged("tools", "\n".join(map(json_text, tools)))
 
 
 def call_text(call: Any) -> str:
-    call = call.get("function", call) if isinstance(call, dict) else call
+    """The text of a tool call, which may be in OpenAI's, Anthropic's or Llama's form."""
+    if isinstance(call, dict):
+        call = call.get("function", call)
     if isinstance(call, dict):
         arguments: Any = next((call[key] for key in ("arguments", "parameters", "input") if key in call), {})
         call = {"name": call.get("name"), "arguments": parse_json(arguments)}
@@ -52,7 +55,9 @@ def extract_tools(messages: list[Message]) -> tuple[list[Message], list[dict[str
     if not all(isinstance(tool, dict) for tool in tools):
         return messages, None
     system = first["content"][: offer.start()]
-    return ([first | {"content": system}] if system else []) + messages[1:], tools
+    if not system:
+        return messages[1:], tools
+    return [first | {"content": system}, *messages[1:]], tools
 
 
 def in_openai_form(tool: dict[str, Any]) -> dict[str, Any]:
@@ -67,10 +72,10 @@ def extract_calls(messages: list[Message]) -> list[Message]:
     extracted: list[Message] = []
     for message in messages:
         content = message["content"]
-        calls = extracted[-1].get("tool_calls") if extracted else None
+        follows_call = bool(extracted and extracted[-1].get("tool_calls"))
         if message["role"] == "assistant":
             extracted.append(_with_calls(message))
-        elif calls and content.startswith("<tool_response>") and not _RESULT.sub("", content).strip():
+        elif follows_call and _has_only_results(content):
             extracted += [{"role": "tool", "content": result} for result in _RESULT.findall(content)]
         else:
             extracted.append(message)
@@ -80,25 +85,34 @@ def extract_calls(messages: list[Message]) -> list[Message]:
 def with_call_ids(messages: list[Message]) -> list[Message]:
     """Each call with an id, and each result with the id and the name of the call that it answers."""
     numbered: list[Message] = []
-    waiting: list[dict[str, Any]] = []
+    unanswered: list[dict[str, Any]] = []
     count = 0
     for message in messages:
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             # Mistral's templates take only ids of nine letters and digits.
-            waiting = [call | {"id": f"call{count + index:05}"} for index, call in enumerate(calls, start=1)]
+            unanswered = [
+                call | {"id": f"call{count + index:05}"} for index, call in enumerate(calls, start=1)
+            ]
             count += len(calls)
-            message = message | {"tool_calls": list(waiting)}
-        elif message["role"] == "tool" and waiting:
-            call = waiting.pop(0) if len(waiting) > 1 else waiting[0]
+            message = message | {"tool_calls": list(unanswered)}
+        elif message["role"] == "tool" and unanswered:
+            # Any surplus results belong to the last call.
+            call = unanswered.pop(0) if len(unanswered) > 1 else unanswered[0]
             message = message | {"name": call["function"]["name"], "tool_call_id": call["id"]}
         numbered.append(message)
     return numbered
 
 
+def _has_only_results(content: str) -> bool:
+    return content.startswith("<tool_response>") and not _RESULT.sub("", content).strip()
+
+
 def _with_calls(message: Message) -> Message:
+    """The message with its calls as `tool_calls`, if they are well formed and no text follows them."""
     content = message["content"]
     start = _CALL.search(content)
-    if not start or _CALL.sub("", content[start.start() :]).strip():  # text follows the calls
+    if not start or _CALL.sub("", content[start.start() :]).strip():
         return message
     calls = [parse_json(call) for call in _CALL.findall(content)]
     if not all(isinstance(call, dict) and call.keys() == {"name", "arguments"} for call in calls):

@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,11 @@ TOKENIZER_BYTES = 100_000_000
 
 
 class Windows(Sequence[Tokens]):
-    def __init__(self, folder: Path, side: str, dtype: Any) -> None:
+    """The sequences of one split, as spans of a memory-mapped file of token ids."""
+
+    def __init__(self, folder: Path, split: str, dtype: Any) -> None:
         self._tokens = np.memmap(folder / "tokens.bin", dtype, "r")
-        self._spans = np.fromfile(folder / f"{side}.bin", np.int64).reshape(-1, 2)
+        self._spans = np.fromfile(folder / f"{split}.bin", np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -33,14 +35,15 @@ class Windows(Sequence[Tokens]):
 
     @property
     def targets(self) -> int:
+        """The number of tokens that are predicted, which is all but the first of each window."""
         return int(np.diff(self._spans).sum()) - len(self)
 
 
 def corpus_tokenizer(corpus: Corpus, vocab_size: int, context: int) -> Any:
-    """A new tokenizer for the corpus's training side."""
+    """A tokenizer that is trained on the corpus's training split, or loaded from the cache."""
 
     def build(folder: Path) -> None:
-        documents = corpus.documents(held_out=False, most_bytes=TOKENIZER_BYTES)
+        documents = corpus.documents(held_out=False, max_bytes=TOKENIZER_BYTES)
         train_tokenizer(documents, vocab_size, context).save_pretrained(folder)
 
     return load_tokenizer(cached("tokenizer", [corpus.key, vocab_size, context], build))
@@ -49,38 +52,44 @@ def corpus_tokenizer(corpus: Corpus, vocab_size: int, context: int) -> Any:
 def corpus_windows(corpus: Corpus, tokenizer: Any, max_length: int) -> tuple[Windows, Windows]:
     """The training and the held-out windows. In either, every token and every end is predicted once."""
     backend = tokenizer.backend_tokenizer
-    opening, end = start_of_text(tokenizer) or [tokenizer.eos_token_id], tokenizer.eos_token_id
+    end = tokenizer.eos_token_id
+    opening = start_of_text(tokenizer) or [end]
     dtype = np.uint16 if len(tokenizer) <= 1 << 16 else np.int32
     backend.no_padding()
     backend.no_truncation()
 
-    def encoded() -> Iterator[tuple[list[int], int | None]]:
-        backend.encode_special_tokens = True  # a special token's name in a document is text
-        texts, uses = itertools.tee(corpus.weighted())
-        for batch in in_batches((text for text, _ in texts), 1_000_000):
+    def encoded_documents() -> Iterator[tuple[list[int], int | None]]:
+        backend.encode_special_tokens = True  # A special token's name in a document is plain text.
+        for_documents, for_copies = itertools.tee(corpus.documents_with_copies())
+        copy_counts = (copy_count for _, copy_count in for_copies)
+        for batch in in_batches((document for document, _ in for_documents), 1_000_000):
             for encoding in backend.encode_batch_fast(batch, add_special_tokens=False):
-                yield [*opening, *encoding.ids, end], next(uses)[1]
+                yield [*opening, *encoding.ids, end], next(copy_counts)
 
     def build(folder: Path) -> None:
-        with ExitStack() as stack:
-            tokens, train, held_out = (
-                stack.enter_context((folder / f"{name}.bin").open("wb"))
-                for name in ("tokens", "train", "held_out")
-            )
+        with (
+            (folder / "tokens.bin").open("wb") as tokens,
+            (folder / "train.bin").open("wb") as train_spans,
+            (folder / "held_out.bin").open("wb") as held_out_spans,
+        ):
             offset = 0
-            for ids, times in encoded():
+            for ids, copy_count in encoded_documents():
                 spans = np.array(window_spans(len(ids), max_length), np.int64) + offset
-                (held_out if times is None else train).write(spans.tobytes() * (times or 1))
+                if copy_count is None:
+                    held_out_spans.write(spans.tobytes())
+                else:
+                    train_spans.write(spans.tobytes() * copy_count)
                 tokens.write(np.array(ids, dtype).tobytes())
                 offset += len(ids)
 
-    identity = hashlib.sha256(backend.to_str().encode()).hexdigest()
-    entry = cached("tokens", [corpus.key, identity, opening, end, max_length], build)
+    tokenizer_hash = hashlib.sha256(backend.to_str().encode()).hexdigest()
+    entry = cached("tokens", [corpus.key, tokenizer_hash, opening, end, max_length], build)
     return Windows(entry, "train", dtype), Windows(entry, "held_out", dtype)
 
 
 def window_spans(length: int, max_length: int) -> list[tuple[int, int]]:
     """Windows of even size: a short last one would teach its tokens with almost no context."""
     targets = length - 1
-    stride = -(-targets // -(-targets // (max_length - 1)))
+    window_count = math.ceil(targets / (max_length - 1))
+    stride = math.ceil(targets / window_count)
     return [(start, min(start + stride + 1, length)) for start in range(0, targets, stride)]

@@ -34,7 +34,7 @@ def test_an_answer_with_weight_zero_is_context_only():
         ChatCodec(tiny.tokenizer()),
         [user("a"), assistant("b"), user("c"), assistant("d"), user("e")],
     )
-    (chat,) = codec.encode_chat(Example(turns, ("f",), untaught=(-2,)), 200)
+    (chat,) = codec.encode_chat(Example(turns, ("f",), untrained_turns=(-2,)), 200)
     assert codec.tokenizer.decode(chat.ids[chat.answer_mask]) == "b<|im_end|>f<|im_end|>"
 
 

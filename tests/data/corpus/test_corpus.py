@@ -6,7 +6,7 @@ import tiny
 
 from trueup.configs.errors import UserError
 from trueup.configs.sources import Source
-from trueup.data import corpus as corpus_module
+from trueup.data.corpus import corpus as corpus_module
 from trueup.data.corpus import documents, ngrams
 from trueup.data.corpus.corpus import Corpus
 from trueup.data.corpus.token_windows import corpus_tokenizer, corpus_windows
