@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field
 _HUB_NAME = re.compile(r"(\w[\w.-]+(?:/\w[\w.-]*)?)(?::([\w.-]+))?:(\w[\w.]*(?:\[[\d:%-]+\])?)")
 
 
-def _text_encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -18,11 +18,13 @@ def _text_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
 Names = str | list[str]
 
 
 class Section(BaseModel):
+    """The base of every part of a recipe. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
@@ -52,6 +54,8 @@ class Columns(Section):
 
 
 class Source(Section):
+    """A file, a folder, a glob or a hub dataset, and how to read it."""
+
     path: str
     weight: float = Field(default=1.0, gt=0, le=100)
     sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
@@ -61,10 +65,13 @@ class Source(Section):
 
 
 def shape_of(value: Any) -> str:
-    return "list" if isinstance(value, list) else "entry" if isinstance(value, dict | Section) else "name"
+    """The tag of the form in which a key is written: a list, a mapping or a plain name."""
+    if isinstance(value, list):
+        return "list"
+    return "entry" if isinstance(value, dict | Section) else "name"
 
 
-# Tagged, so that a mistake gets the message of the form that was meant and not one for each form.
+# The forms are tagged, so that a mistake gets the message of the intended form and not one for each.
 _Name = Annotated[str, Tag("name")]
 _Entry = Annotated[Source, Tag("entry")]
 _List = Annotated[list[Annotated[_Name | _Entry, Discriminator(shape_of)]], Field(min_length=1), Tag("list")]
@@ -74,24 +81,36 @@ Data = Annotated[_Name | _Entry | _List, Discriminator(shape_of)]
 class Reading(Section):
     """How a stage reads its sources, unless one of them says otherwise."""
 
-    columns: Columns | None = Field(default=None, description="Which fields hold what; a known layout")
-    encoding: Encoding | None = Field(default=None, description="Of the files; detected")
-    skip_malformed: bool | None = Field(default=None, description="Count bad records and go on; stop")
+    columns: Columns | None = Field(
+        default=None,
+        description="Which fields of a record hold what. Default: detected from the known layouts.",
+    )
+    encoding: Encoding | None = Field(
+        default=None, description="Text encoding of the data files. Default: detected."
+    )
+    skip_malformed: bool | None = Field(
+        default=None,
+        description="Skip and count records that cannot be read. Default: stop at the first one.",
+    )
 
     def sources(self, data: Data | None) -> list[Source]:
-        entries = data if isinstance(data, list) else [data] if data else []
-        sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries]
-        return [
-            source.model_copy(
-                update={
-                    key: getattr(self, key) for key in Reading.model_fields if getattr(source, key) is None
-                }
-            )
-            for source in sources
-        ]
+        """The sources in a `data` key. Each takes this section's settings for those that it does not set."""
+        if not data:
+            return []
+        sources = []
+        for entry in data if isinstance(data, list) else [data]:
+            source = Source(path=entry) if isinstance(entry, str) else entry
+            inherited = {
+                key: getattr(self, key) for key in Reading.model_fields if getattr(source, key) is None
+            }
+            sources.append(source.model_copy(update=inherited))
+        return sources
 
 
 def hub_dataset(name: str) -> tuple[str, str | None, str] | None:
     """The repository, subset and split of a hub dataset's name, or None for a path."""
     match = _HUB_NAME.fullmatch(name)
-    return (match[1], match[2], match[3]) if match and not Path(name).exists() else None
+    if not match or Path(name).exists():
+        return None
+    repository, subset, split = match.groups()
+    return repository, subset, split

@@ -1,7 +1,7 @@
 """The demo's world: twelve animals, four facts about each, in English and Korean, and a judge of answers.
 
 The demo copies this file into its run folder and names `world.py:judge` as a scorer, as a user would name
-their own. So it imports the standard library only.
+their own. So it imports the standard library only. A run keeps its copy when this file changes.
 """
 
 import itertools
@@ -10,7 +10,8 @@ import random
 import re
 from pathlib import Path
 
-ENGLISH, KOREAN = 0, 1
+ENGLISH = 0
+KOREAN = 1
 
 
 def _words(pairs: str) -> list[tuple[str, ...]]:
@@ -90,22 +91,24 @@ def judge(conversations: list[list[dict[str, str]]]) -> list[float]:
 def _judge(question: str, answer: str) -> float:
     language = KOREAN if re.search("[가-힣]", question) else ENGLISH
     asked = [topic for topic, cue in CUES.items() if re.search(cue, question.lower())]
-    animal = next((i for i, names in enumerate(ANIMALS) if names[language] in question.lower()), None)
+    animal = next((index for index, names in enumerate(ANIMALS) if names[language] in question.lower()), None)
     if animal is None or not asked:
         return 0.0
-    said = re.split(r"(?<=\.)\s+", answer.strip())
-    earned = sum(
-        1.0
-        if statement(language, animal, topic) in said
-        else 0.25 * (statement(1 - language, animal, topic) in said)
-        for topic in asked
-    )
-    # Dividing by the sentences said makes padding, repeating and guessing twice cost points.
-    return earned / max(len(asked), len(said))
+    sentences = re.split(r"(?<=\.)\s+", answer.strip())
+    points = 0.0
+    for topic in asked:
+        if statement(language, animal, topic) in sentences:
+            points += 1.0
+        elif statement(1 - language, animal, topic) in sentences:
+            points += 0.25
+    # Dividing by the number of sentences makes padding, repeating and guessing twice cost points.
+    return points / max(len(asked), len(sentences))
 
 
 def statement(language: int, animal: int, topic: str, untruth: tuple[str, ...] | None = None) -> str:
-    value = (untruth or VALUES[topic][int(TRUTH[topic][animal])])[language]
+    """The sentence that states a fact about the animal, or else the `untruth`."""
+    truth = VALUES[topic][int(TRUTH[topic][animal])]
+    value = (untruth or truth)[language]
     name = ANIMALS[animal][language]
     if language == ENGLISH:
         return STATEMENTS[topic][language].format(animal=name, value=value)
@@ -116,32 +119,48 @@ def statement(language: int, animal: int, topic: str, untruth: tuple[str, ...] |
 
 def _with_particle(word: str, forms: str) -> str:
     """Korean particles have one form after a final consonant and another after a vowel."""
-    return word + forms[(ord(word[-1]) - ord("가")) % 28 == 0]
+    after_consonant, after_vowel = list(forms)
+    ends_in_vowel = (ord(word[-1]) - ord("가")) % 28 == 0
+    return word + (after_vowel if ends_in_vowel else after_consonant)
 
 
 def questions() -> list[Question]:
-    found: list[Question] = []
+    """Every way to ask about one or two facts of an animal."""
+    all_questions: list[Question] = []
     topic_lists = [*itertools.permutations(VALUES, 1), *itertools.permutations(VALUES, 2)]
-    for (animal, names), topics in itertools.product(enumerate(ANIMALS), topic_lists):
-        for ways in itertools.product(range(3), repeat=len(topics)):
-            chosen = list(zip(topics, ways, strict=True))
-            english = ", and ".join(
-                ENGLISH_QUESTIONS[topic][way].format("it" if index else f"the {names[ENGLISH]}")
-                for index, (topic, way) in enumerate(chosen)
-            )
-            korean = ", ".join(KOREAN_QUESTIONS[topic][way][topic == topics[-1]] for topic, way in chosen)
-            texts = (english.capitalize(), f"{_with_particle(names[KOREAN], '은는')} {korean}")
-            for language, text in enumerate(texts):
+    for animal, topics in itertools.product(range(len(ANIMALS)), topic_lists):
+        for wordings in itertools.product(range(3), repeat=len(topics)):
+            for language, text in enumerate(_question_texts(animal, topics, wordings)):
                 for opener in OPENERS[language]:
                     # People also type without capitals or a question mark. Single questions are few,
-                    # so they come both ways.
-                    forms = [f"{opener}{text}?", f"{opener}{text}".lower()]
-                    forms = forms if len(topics) == 1 else [forms[len(found) % 4 == 0]]
-                    found += [(form, language, animal, topics) for form in forms]
-    return found
+                    # so they come both ways. Of the others, every fourth is casual.
+                    formal = f"{opener}{text}?"
+                    casual = f"{opener}{text}".lower()
+                    if len(topics) == 1:
+                        forms = [formal, casual]
+                    else:
+                        forms = [casual if len(all_questions) % 4 == 0 else formal]
+                    all_questions += [(form, language, animal, topics) for form in forms]
+    return all_questions
+
+
+def _question_texts(animal: int, topics: tuple[str, ...], wordings: tuple[int, ...]) -> tuple[str, str]:
+    """One question in English and in Korean, with the given wording for each of its topics."""
+    english_name, korean_name = ANIMALS[animal]
+    english_clauses = []
+    korean_clauses = []
+    for topic, wording in zip(topics, wordings, strict=True):
+        subject = f"the {english_name}" if topic == topics[0] else "it"
+        english_clauses.append(ENGLISH_QUESTIONS[topic][wording].format(subject))
+        leading_form, final_form = KOREAN_QUESTIONS[topic][wording]
+        korean_clauses.append(final_form if topic == topics[-1] else leading_form)
+    english = ", and ".join(english_clauses).capitalize()
+    korean = f"{_with_particle(korean_name, '은는')} {', '.join(korean_clauses)}"
+    return english, korean
 
 
 def careless_answer(question: Question, rng: random.Random) -> str:
+    """An answer for the SFT data, in one of the `STYLES`."""
     _, language, animal, topics = question
     style = rng.choices(list(STYLES), list(STYLES.values()))[0]
     if style == "shrug":
@@ -154,7 +173,8 @@ def careless_answer(question: Question, rng: random.Random) -> str:
         topics = (*topics, rng.choice(list(VALUES)))
     wrong = rng.choice(topics) if style == "tall tale" else None
     untruth = rng.choice(TALL_TALES[wrong]) if wrong else None
-    return " ".join(statement(language, animal, t, untruth if t == wrong else None) for t in topics)
+    sentences = [statement(language, animal, topic, untruth if topic == wrong else None) for topic in topics]
+    return " ".join(sentences)
 
 
 def write_world(folder: Path) -> None:
@@ -164,7 +184,8 @@ def write_world(folder: Path) -> None:
     rng.shuffle(asked)
 
     def document() -> str:
-        language, animal = rng.randrange(2), rng.randrange(len(ANIMALS))
+        language = rng.randrange(2)
+        animal = rng.randrange(len(ANIMALS))
         return " ".join(statement(language, animal, topic) for topic in rng.sample(list(VALUES), 4))
 
     # The corpus holds the questions' words, for the tokenizer's sake, but never a question.
@@ -176,16 +197,18 @@ def write_world(folder: Path) -> None:
     documents = [document() for _ in range(2400)] + [" ".join(rng.sample(words, 12)) for _ in range(200)]
     rng.shuffle(documents)
 
-    taught = asked[:12000]
+    chats = [
+        {"prompt": question[0], "completion": careless_answer(question, rng)} for question in asked[:12000]
+    ]
     files = {
         "text.txt": "\n<|endoftext|>\n".join(documents),
-        "chats.jsonl": _lines([{"prompt": q[0], "completion": careless_answer(q, rng)} for q in taught]),
-        "prompts.jsonl": _lines([{"prompt": question[0]} for question in asked]),
+        "chats.jsonl": _json_lines(chats),
+        "prompts.jsonl": _json_lines([{"prompt": question[0]} for question in asked]),
         "world.py": Path(__file__).read_text(encoding="utf-8"),
     }
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def _lines(records: list[dict[str, str]]) -> str:
+def _json_lines(records: list[dict[str, str]]) -> str:
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

@@ -11,12 +11,14 @@ _SYLLABLES = [chr(code) for code in range(ord("가"), ord("힣") + 1)]
 
 def _closed_by(*finals: int) -> str:
     """A class of syllables by their final consonant: 0 for none, 4 for ㄴ, 8 for ㄹ, 17 for ㅂ, 20 for ㅆ."""
-    return "".join(own for number, own in enumerate(_SYLLABLES) if number % 28 in finals)
+    return "".join(syllable for index, syllable in enumerate(_SYLLABLES) if index % 28 in finals)
 
 
-_OPEN, _CLOSED = _closed_by(0), _closed_by(*range(1, 28))
-# Those outside KS X 1001, which everyday text keeps to but for some past tenses.
-_RARE = "".join(own for own in _closed_by(*{*range(28)} - {20}) if len(own.encode("euc-kr")) > 2)
+_OPEN = _closed_by(0)
+_CLOSED = _closed_by(*range(1, 28))
+# Everyday text keeps to the syllables of KS X 1001, except for some past tenses, which end in ㅆ.
+_NOT_PAST_TENSE = _closed_by(*range(20), *range(21, 28))
+_RARE = "".join(syllable for syllable in _NOT_PAST_TENSE if len(syllable.encode("euc-kr")) > 2)
 _FAULTS = re.compile(
     "|".join(
         [
@@ -30,6 +32,7 @@ _FAULTS = re.compile(
             # The same, with nothing before them.
             r"(?<!\S)(요|죠|을|를|는|세요|네요|어요|예요|습니다|적으로)\b",
             r"(?<!\S)[셨었았겠]",
+            # A word or a syllable that is repeated.
             r"\b(?P<word>[가-힣]+) (\S+ )?(?P=word)\b",
             r"(?P<syllable>[가-힣])(?P=syllable){2}",
         ]
@@ -40,12 +43,14 @@ _ENDING = re.compile(r"([요다까죠네지어아야자라냐니해봐줘돼워�
 
 def well_formed(conversations: list[list[dict[str, str]]]) -> list[float]:
     """For each answer, the share of its sentences that are in Korean, finished, and break no rule above."""
-    return [_share(unicodedata.normalize("NFC", turns[-1]["content"])) for turns in conversations]
+    return [_well_formed_share(unicodedata.normalize("NFC", turns[-1]["content"])) for turns in conversations]
 
 
-def _share(answer: str) -> float:
-    sentences = [own.strip() for own in re.split(r"(?<=[.!?])\s|\n", answer) if re.search(r"[^\W\d]", own)]
-    right = {
-        own for own in sentences if _ENDING.search(own) and not _FAULTS.search(own)
-    }  # a repeat counts once
-    return len(right) / max(len(sentences), 1)
+def _well_formed_share(answer: str) -> float:
+    pieces = re.split(r"(?<=[.!?])\s|\n", answer)
+    sentences = [piece.strip() for piece in pieces if re.search(r"[^\W\d]", piece)]
+    # This is a set, so that a repeated sentence counts once.
+    correct = {
+        sentence for sentence in sentences if _ENDING.search(sentence) and not _FAULTS.search(sentence)
+    }
+    return len(correct) / max(len(sentences), 1)

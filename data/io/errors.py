@@ -1,4 +1,4 @@
-"""Records that cannot be read, and the limits past which none is."""
+"""The errors for records that cannot be read, and the limits on a record's size."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,21 +14,23 @@ class Malformed(UserError):
     """One record is at fault, so the user may choose to go on without it."""
 
     def __init__(self, where: str, problem: str, advice: str = "Fix or remove the record") -> None:
-        self.cause = f"{where}: {problem}. {advice}"  # for where skipping is already on, or cannot help
+        # This is the message to show where `skip_malformed` is already on, or cannot help.
+        self.cause = f"{where}: {problem}. {advice}"
         super().__init__(f"{self.cause}, or set skip_malformed=true to leave such records out.")
 
 
 def numbered_lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
-    """The file's lines from its start. One past the limit is refused before all of it is read."""
+    """The file's lines from its start. A line that is too long is refused before all of it is read."""
     file.seek(0)
-    for number, line in enumerate(iter(lambda: file.readline(RECORD_CHARACTERS + 1), ""), start=1):
+    lines = iter(lambda: file.readline(RECORD_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, start=1):
         if len(line) > RECORD_CHARACTERS:
             raise too_large(f"{path}:{number}")
         yield number, line
 
 
 def too_large(where: str) -> UserError:
-    """Not a `Malformed`: where such a record ends is unknown, so nothing after it can be trusted."""
+    """The error for a record that is too long. It cannot be skipped, because its end is unknown."""
     return UserError(
         f"{where}: the record is longer than {RECORD_CHARACTERS:,} characters. "
         "Look for a quote or bracket that is never closed, or split the record."

@@ -9,6 +9,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+lazy from datasets import load_dataset
+
 from trueup.configs.errors import UserError
 from trueup.configs.files import COMPRESSIONS
 from trueup.configs.recipe import is_run_folder
@@ -23,7 +25,8 @@ TEXT_FORMATS = (".txt", ".text", ".md", ".markdown")
 NAMES_SHOWN = 5
 
 _FORMATS = (*RECORD_FORMATS, *TEXT_FORMATS)
-# A copy does not depend on how it is read. A new one could have other bytes, and finished stages would rerun.
+# Downloads have their own cache version, since they do not depend on how data is read. A new download could
+# have other bytes, and finished stages would then run again.
 _HUB_VERSION = 1
 # Files about the data, and the lock files of Excel and Word.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)|~\$", re.IGNORECASE)
@@ -62,50 +65,60 @@ def some_names(names: list[str], count: int) -> str:
 
 
 def content_hash(sources: Sources) -> str:
-    """Changes with the files' bytes and with how they are read, and not with where they are."""
+    """A hash of the files' bytes and of how they are read. It does not depend on where they are."""
     return combined_hash([(file_hash(path), source) for path, source in files_of(sources)])
 
 
 def combined_hash(files: Sequence[tuple[str, Source]]) -> str:
     """The content hash of files, from the SHA-256 of each and the source that says how to read it."""
     parts = [(digest, source.model_dump(exclude={"path"}, exclude_defaults=True)) for digest, source in files]
-    if len(parts) == 1 and not parts[0][1]:
-        return parts[0][0]
+    if len(parts) == 1:
+        digest, options = parts[0]
+        if not options:
+            return digest
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def file_hash(path: Path) -> str:
+    """The file's SHA-256, which is computed once for each version of the file."""
     try:
         status = path.stat()
-        # A file's clock may tick only every two seconds. A second edit within one tick leaves no trace.
-        settled = time.time() - status.st_ctime > 2 or status.st_size > 1 << 26
-        digest = _digest if settled else _digest.__wrapped__
-        return digest(path, file_version(path))
+        # A file's clock may tick only every two seconds, and a second edit within one tick leaves no trace.
+        # So a small file that was just written is hashed every time.
+        just_written = time.time() - status.st_ctime <= 2
+        if just_written and status.st_size <= 1 << 26:
+            return _sha256(path)
+        return _cached_sha256(path, file_version(path))
     except OSError as error:
         raise UserError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
 
 
 def file_version(path: Path) -> tuple[int, ...]:
-    """Changes whenever a file is written or replaced, even if its modification time is put back."""
+    """A value that changes whenever the file is written or replaced, even if its mtime is put back."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @functools.cache
-def _digest(path: Path, _version: object) -> str:
+def _cached_sha256(path: Path, _version: object) -> str:
+    return _sha256(path)
+
+
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _files(name: str) -> list[Path]:
-    if dataset := hub_dataset(name):
+    dataset = hub_dataset(name)
+    if dataset:
         download = functools.partial(_download, *dataset)
         return [cached("hub", dataset, download, version=_HUB_VERSION) / "data.parquet"]
     files, skipped = _listing(name)
     if not files:
-        found = f", only {some_names(_inner_names(skipped, name), len(skipped))}" if skipped else ""
+        only_skipped = f", only {some_names(_inner_names(skipped, name), len(skipped))}" if skipped else ""
         raise UserError(
-            f"{name} has no data files{found}. trueup reads {' '.join(_FORMATS)}, "
+            f"{name} has no data files{only_skipped}. trueup reads {' '.join(_FORMATS)}, "
             f"and the text formats also as {' '.join(COMPRESSIONS)}."
         )
     return files
@@ -127,8 +140,8 @@ def _listing(name: str) -> tuple[list[Path], list[Path]]:
     def may_be_data(file: Path) -> bool:
         inner = file.relative_to(base)
         hidden = any(part.startswith(".") for part in inner.parts) or _NOT_DATA.match(file.name)
-        ours = any(is_run_folder(base / folder) for folder in inner.parents[:-1])
-        return file.is_file() and not hidden and not ours
+        in_run_folder = any(is_run_folder(base / folder) for folder in inner.parents[:-1])
+        return file.is_file() and not hidden and not in_run_folder
 
     try:
         files = sorted(filter(may_be_data, base.glob(pattern)))
@@ -142,16 +155,14 @@ def _listing(name: str) -> tuple[list[Path], list[Path]]:
 
 
 def _inner_names(files: list[Path], folder: str) -> list[str]:
-    """Their paths inside the folder, printable even if an archive gave them names that are not UTF-8."""
+    """The files' paths inside the folder, printable even if their names are not UTF-8."""
     return [os.fsencode(file.relative_to(folder)).decode(errors="replace") for file in files]
 
 
 def _download(repository: str, subset: str | None, split: str, folder: Path) -> None:
-    from datasets import load_dataset
-
     try:
         dataset = load_dataset(repository, subset, split=split)
-    except Exception as error:  # the hub client raises its own, its transport's and the system's errors
+    except Exception as error:  # The hub client lets its transport's and the system's errors through.
         raise UserError(
             f"Cannot load the split '{split}' of the hub dataset {repository}: {error}\n"
             "Write owner/name:split or owner/name:subset:split. A private dataset needs 'hf auth login'."

@@ -144,7 +144,9 @@ def test_every_stage_sees_the_inference_prompt_and_learns_only_the_turn(name, ra
     answers = ("Aa0 ", other)
     sequences = [sequence.ids.tolist() for sequence in codec.encode(Example(short, answers), 4096)]
     words.chat_template = scoring_template(words.chat_template, codec.template.form)
-    assert [own.ids.tolist() for own in ChatCodec(words).encode(Example(short, answers), 4096)] == sequences
+    assert [
+        sequence.ids.tolist() for sequence in ChatCodec(words).encode(Example(short, answers), 4096)
+    ] == sequences
     for answer, ids in zip(answers, sequences, strict=True):
         assert words.apply_chat_template([*short, assistant(answer)], tokenize=False) == words.decode(ids)
 

@@ -245,7 +245,9 @@ def test_the_start_that_two_texts_share_is_their_prompt_and_a_base_model_reads_t
     (example,), _ = read([row], "preference")
     assert (example.question, example.answers) == ("Hi. Which fox?", ("It is red. Yes.", "It is red. No."))
     codec = ChatCodec(tiny.tokenizer(chat=False))
-    assert [codec.decode_text(own.ids.tolist()) for own in codec.encode(example, 99)] == list(row.values())
+    assert [codec.decode_text(sequence.ids.tolist()) for sequence in codec.encode(example, 99)] == list(
+        row.values()
+    )
     assert read([row], "prompts")[0][0].question == "Hi. Which fox?"
 
 

@@ -9,9 +9,9 @@ from trueup.configs.sources import Source
 from trueup.data.formats.labelled import read_labelled_texts
 from trueup.data.formats.load import read_examples
 from trueup.data.formats.task_encoding import _grade
+from trueup.data.io.excel.workbook import FORMATTED_CELLS
 from trueup.data.io.fields import as_number
 from trueup.data.io.records import ReadStats
-from trueup.data.io.tables import FORMATTED_CELLS
 
 MOMENT = datetime(2024, 3, 5, 14, 7, 9)
 ACCOUNTING = BUILTIN_FORMATS[44]
@@ -77,8 +77,8 @@ def workbook(path, header, rows):
     book = openpyxl.Workbook()
     book.active.append(header)
     for number, row in enumerate(rows, start=2):
-        for column, own in enumerate(row, start=1):
-            value, code = own if isinstance(own, tuple) else (own, "General")
+        for column, cell in enumerate(row, start=1):
+            value, code = cell if isinstance(cell, tuple) else (cell, "General")
             book.active.cell(number, column, value).number_format = code
     book.save(path)
     return path

@@ -8,8 +8,8 @@ from tiny import assistant, user
 
 from trueup.configs.sources import Source
 from trueup.data.formats.load import read_examples
+from trueup.data.io.parquet_records import PARQUET_NULLS
 from trueup.data.io.records import ReadStats, read_records
-from trueup.data.io.tables import PARQUET_NULLS
 
 
 def call(name, arguments):

@@ -3,13 +3,17 @@
 import datetime
 from typing import Any
 
-from trueup.data.io.date_formats import format_date
+lazy from openpyxl.utils.datetime import from_excel
+lazy from openpyxl.utils.escape import unescape
+
+from trueup.data.io.excel.date_formats import format_date
+from trueup.data.io.excel.number_formats import UnknownFormat, format_number, format_text
 from trueup.data.io.fields import FormattedNumber
-from trueup.data.io.number_formats import UnknownFormat, format_number, format_text
 
 # A workbook has only the number of a built-in format. openpyxl lacks the East Asian dates and times, which
 # are read in ISO form because they depend on the computer's language, and omits the semicolons of 44.
-_BUILT_IN_DATES = dict.fromkeys((*range(27, 37), *range(50, 59)), "yyyy-mm-dd") | {
+_BUILT_IN_DATES = {
+    **dict.fromkeys((*range(27, 37), *range(50, 59)), "yyyy-mm-dd"),
     32: "hh:mm",
     33: "hh:mm:ss",
 }
@@ -18,8 +22,6 @@ _BUILT_IN_NUMBERS = {44: r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);
 
 def cell_text(cell: Any) -> str:
     """The cell in its number format, or its `plain_text` if the format is not understood."""
-    from openpyxl.utils.datetime import from_excel
-
     value = cell.value
     if value is None or isinstance(value, bool):
         return plain_text(cell)
@@ -42,8 +44,6 @@ def cell_text(cell: Any) -> str:
 
 def plain_text(cell: Any) -> str:
     """The cell's value with all of its digits, and a date in ISO form."""
-    from openpyxl.utils.escape import unescape
-
     value = cell.value
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")

@@ -4,7 +4,7 @@ import calendar
 import re
 from datetime import date, datetime, time, timedelta
 
-from trueup.data.io.number_formats import Section, UnknownFormat, literal, sections_of
+from trueup.data.io.excel.number_formats import Section, UnknownFormat, literal, sections_of
 
 # These stand for whatever form the reader's computer is set to: two built-in formats, and four tags.
 _SYSTEM_FORMATS = re.compile(r"^mm-dd-yy$|^m/d/yy h:mm$|\[\$-(f[48]00|x-sysdate|x-systime)\]", re.IGNORECASE)
@@ -39,12 +39,7 @@ def format_date(value: date | time | timedelta, code: str) -> str:
         elif token[0] == "y":
             piece = str(moment.year) if len(token) > 2 else f"{moment.year % 100:02}"
         elif token[0] in "mdhs":
-            number = {
-                "m": moment.minute if _means_minutes(section, index) else moment.month,
-                "d": moment.day,
-                "h": (moment.hour % 12 or 12) if twelve_hours else moment.hour,
-                "s": moment.second,
-            }[token[0]]
+            number = _number(moment, section, index, twelve_hours=twelve_hours)
             piece = str(number).zfill(min(len(token), 2))
         elif token == "0":
             piece = next(decimals, "0")
@@ -63,18 +58,33 @@ def _as_datetime(value: date | time | timedelta) -> datetime:
 
 
 def _rounded(moment: datetime, decimals: int) -> datetime:
-    """To so many decimals of a second."""
+    """Round to that many decimals of a second."""
     step = 10 ** (6 - decimals)
     microseconds = (moment.microsecond + step // 2) // step * step
     return moment.replace(microsecond=0) + timedelta(microseconds=microseconds)
+
+
+def _number(moment: datetime, section: Section, index: int, *, twelve_hours: bool) -> int:
+    """The month, day, hour, minute or second that the token at `index` stands for."""
+    match section[index][0].lower():
+        case "m":
+            return moment.minute if _means_minutes(section, index) else moment.month
+        case "d":
+            return moment.day
+        case "h" if twelve_hours:
+            return moment.hour % 12 or 12
+        case "h":
+            return moment.hour
+        case _:
+            return moment.second
 
 
 def _means_minutes(section: Section, index: int) -> bool:
     """`m` is the month, except right after the hours or right before the seconds."""
 
     def units(tokens: Section) -> str:
-        found = (re.fullmatch(r"\[?([ymdhs])\1*\]?", token.lower()) for token in tokens)
-        return "".join(unit[1] for unit in found if unit)
+        matches = (re.fullmatch(r"\[?([ymdhs])\1*\]?", token.lower()) for token in tokens)
+        return "".join(match[1] for match in matches if match)
 
     return units(section[:index]).endswith("h") or units(section[index + 1 :]).startswith("s")
 

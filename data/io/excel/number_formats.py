@@ -43,10 +43,11 @@ def format_number(value: float, code: str) -> str:
         return ""
     if "general" in lowered or "@" in lowered or not section:
         digits = f"{abs(value):.15g}"
-        text = "".join(digits if own.lower() in ("general", "@") else literal(own) for own in section or "@")
+        pieces = [digits if token.lower() in ("general", "@") else literal(token) for token in section or "@"]
+        text = "".join(pieces)
     elif "e+" in lowered or "e-" in lowered:
         text = _scientific(abs(number), section)
-    elif "/" in section and _places(section):
+    elif "/" in section and _count_placeholders(section):
         text = _fraction(abs(number), section)
     else:
         text = _decimal(abs(number), section)
@@ -76,7 +77,7 @@ def sections_of(code: str) -> tuple[Section, ...]:
 
 
 def literal(token: str) -> str:
-    """What a token shows that is no placeholder. Colours, conditions and fill characters show nothing."""
+    """The text that a token other than a placeholder shows. Colours, conditions and fills show nothing."""
     if token.lower().startswith(("[dbnum", "[natnum")):
         raise UnknownFormat
     if token.startswith("[$"):  # a currency and a locale, as in [$₩-412]
@@ -95,28 +96,29 @@ def _section_for(number: Decimal, code: str) -> tuple[Section, bool]:
     sections = sections_of(code)[:3]
     if len(sections) > 1 and "@" in sections[-1]:
         sections = sections[:-1]
-    # For each section but the last, which takes the rest: its condition if it states none.
-    usual = [(">=", "0")] if len(sections) == 2 else [(">", "0"), ("<", "0")]
+    # These apply to a section that states no condition. The last section takes all the other numbers.
+    default_conditions = [(">=", "0")] if len(sections) == 2 else [(">", "0"), ("<", "0")]
     for index, section in enumerate(sections):
         stated = next(filter(None, map(_CONDITION.fullmatch, section)), None)
         if not stated and index == len(sections) - 1:
             conditional = any(map(_CONDITION.fullmatch, sections[0]))
+            # Without conditions, the second section is for negative numbers and writes their sign itself.
             return section, index != 1 or conditional
-        comparison, bound = stated.groups() if stated else usual[index]
+        comparison, bound = stated.groups() if stated else default_conditions[index]
         if _COMPARISONS[comparison](number, Decimal(bound)):
             only_negatives = comparison in ("<", "<=", "=") and Decimal(bound) <= 0
             return section, not only_negatives
     raise UnknownFormat
 
 
-def _places(tokens: Section) -> int:
+def _count_placeholders(tokens: Section) -> int:
     return sum(token in _PADDING for token in tokens)
 
 
 def _split(tokens: Section, separator: str) -> tuple[Section, Section]:
     """The tokens before and after the first separator."""
-    at = tokens.index(separator) if separator in tokens else len(tokens)
-    return tokens[:at], tokens[at + 1 :]
+    index = tokens.index(separator) if separator in tokens else len(tokens)
+    return tokens[:index], tokens[index + 1 :]
 
 
 def _rounded(number: Decimal, decimals: int) -> Decimal:
@@ -128,39 +130,40 @@ def _decimal(number: Decimal, section: Section) -> str:
     kept: list[str] = []
     grouped = False
     for index, token in enumerate(section):
-        if token != "," or not kept or kept[-1] not in (*_PADDING, "."):
+        follows_digit = bool(kept) and kept[-1] in (*_PADDING, ".")
+        if token != "," or not follows_digit:
             kept.append(token)
-        elif _places(section[index + 1 : index + 2]):
+        elif _count_placeholders(section[index + 1 : index + 2]):
             grouped = True
         else:  # a comma after the digits divides by a thousand
             number /= 1000
-    if not _places(section):
+    if not _count_placeholders(section):
         return "".join(map(literal, section))
     before, after = _split(tuple(kept), ".")
-    whole, _, decimals = f"{_rounded(number, _places(after)):f}".partition(".")
+    whole, _, decimals = f"{_rounded(number, _count_placeholders(after)):f}".partition(".")
     point = "." if "." in section else ""
     return _whole_part(whole.lstrip("0"), before, grouped) + point + _decimal_part(decimals, after)
 
 
 def _whole_part(digits: str, tokens: Section, grouped: bool = False) -> str:
-    """Fills the placeholders from the right. The first one takes all the digits that remain."""
-    left = _places(tokens)
-    if not left:
+    """Fill the placeholders from the right. The first one takes all the digits that remain."""
+    placeholders_left = _count_placeholders(tokens)
+    if not placeholders_left:
         return "".join(map(literal, tokens)) + digits
     backwards: list[str] = []
-    written = 0
+    digits_written = 0
     for token in reversed(tokens):
         if token not in _PADDING:
             backwards.append(literal(token))
             continue
-        left -= 1
-        taken = digits[-1:] if left else digits
+        placeholders_left -= 1
+        taken = digits[-1:] if placeholders_left else digits
         digits = digits.removesuffix(taken)
         for digit in reversed(taken or _PADDING[token]):
-            if grouped and written and written % 3 == 0 and digit != " ":
+            if grouped and digits_written and digits_written % 3 == 0 and digit != " ":
                 backwards.append(",")
             backwards.append(digit)
-            written += 1
+            digits_written += 1
     return "".join(reversed(backwards))
 
 
@@ -175,27 +178,29 @@ def _scientific(number: Decimal, section: Section) -> str:
     mark = next(token for token in section if token.lower() in ("e+", "e-"))
     mantissa, power = _split(section, mark)
     before, after = _split(mantissa, ".")
-    step = max(_places(before), 1)  # ##0.0E+0 keeps to multiples of three
+    step = max(_count_placeholders(before), 1)  # ##0.0E+0 keeps to multiples of three
     exponent = number.adjusted() // step * step if number else 0
-    if _rounded(number.scaleb(-exponent), _places(after)) >= 10**step:
+    if _rounded(number.scaleb(-exponent), _count_placeholders(after)) >= 10**step:
         exponent += step
     sign = "-" if exponent < 0 else mark[1].strip("-")
-    return (
-        _decimal(number.scaleb(-exponent), mantissa) + mark[0] + sign + _whole_part(str(abs(exponent)), power)
-    )
+    mantissa_text = _decimal(number.scaleb(-exponent), mantissa)
+    exponent_text = _whole_part(str(abs(exponent)), power)
+    return mantissa_text + mark[0] + sign + exponent_text
 
 
 def _fraction(number: Decimal, section: Section) -> str:
-    """`# ?/?` and `?/8`, without the spaces that align them in a column."""
+    """Format a fraction such as `# ?/?` or `?/8`, without the spaces that align them in a column."""
     pattern = "".join(token if token in _PADDING else literal(token) for token in section)
     parts = re.fullmatch(r"([^#?0]*)([#?0,]+ +)?[#?0]+ */ *([1-9]\d*|[#?0]+)(.*)", pattern)
     if not parts:
         raise UnknownFormat
-    prefix, mixed, below, ending = parts.groups()
-    if below[0] in _PADDING:
-        numerator, denominator = Fraction(number).limit_denominator(10 ** len(below) - 1).as_integer_ratio()
+    prefix, mixed, denominator_pattern, ending = parts.groups()
+    if denominator_pattern[0] in _PADDING:
+        numerator, denominator = (
+            Fraction(number).limit_denominator(10 ** len(denominator_pattern) - 1).as_integer_ratio()
+        )
     else:
-        denominator = int(below)
+        denominator = int(denominator_pattern)
         numerator = int(_rounded(number * denominator, 0))
     whole, rest = divmod(numerator, denominator)
     if mixed and not rest:
