@@ -63,12 +63,14 @@ def _untemplated():
 
 def tokenizer(name, template=None):
     template = template or source(name)
-    made = PreTrainedTokenizerFast(
+    fast_tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_untemplated()), eos_token="<|endoftext|>", bos_token="<s>"
     )
     names = sorted({*_TOKEN.findall(template), *_ASSEMBLED})
     # As in DeepSeek's and Qwen's tokenizers, some are added tokens without being special.
-    made.add_tokens([name for name in names if name.startswith(("<｜", "<t", "</t"))])
-    made.add_tokens([name for name in names if name not in made.get_vocab()], special_tokens=True)
-    made.chat_template = template
-    return made
+    fast_tokenizer.add_tokens([name for name in names if name.startswith(("<｜", "<t", "</t"))])
+    fast_tokenizer.add_tokens(
+        [name for name in names if name not in fast_tokenizer.get_vocab()], special_tokens=True
+    )
+    fast_tokenizer.chat_template = template
+    return fast_tokenizer

@@ -76,11 +76,11 @@ def is_complete(mapping: ColumnMapping, kind: Kind) -> bool:
     return kind == "prompts" or mapping["prompt"] in WHOLE_CHAT_FIELDS or "answer" in mapping
 
 
-def is_usable(fields: Fields, mapping: ColumnMapping, columns: Columns | None, kind: Kind) -> bool:
+def is_usable(mapping: ColumnMapping, kind: Kind, *, rated: bool) -> bool:
     """Like `is_complete`, but rated single answers count as preferences, since a prompt may have several."""
     if is_complete(mapping, kind):
         return True
-    return kind == "preference" and is_complete(mapping, "sft") and bool(rating_candidates(fields, columns))
+    return kind == "preference" and is_complete(mapping, "sft") and rated
 
 
 def is_header(names: list[str], columns: Columns | None, kind: Kind) -> bool:
@@ -89,7 +89,7 @@ def is_header(names: list[str], columns: Columns | None, kind: Kind) -> bool:
     required = fields_named_by_user(columns)
     if required:
         return all(look_up(fields, name) is not None for name in required)
-    return is_usable(fields, mapping_for(fields, columns), columns, kind)
+    return is_usable(mapping_for(fields, columns), kind, rated=bool(rating_candidates(fields, columns)))
 
 
 def mapped_fields(mapping: ColumnMapping) -> list[str]:

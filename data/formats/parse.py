@@ -88,7 +88,7 @@ class _FileParser:
         fields = fields_of(item)
         mapping = detect.mapping_for(fields, self._columns)
         marks = self._marks(fields, mapping)
-        usable = detect.is_usable(fields, mapping, self._columns, self._kind)
+        usable = detect.is_usable(mapping, self._kind, rated=bool(marks))
         if not (usable or self._is_mapped_chat(fields, marks)):
             raise unknown_layout_error(item, self._kind, where, _missing_field(mapping, self._kind))
         try:

@@ -49,6 +49,15 @@ def random_model():
     )
 
 
+@pytest.fixture(scope="module", params=templates.NAMES)
+def template_name(request):
+    """Most of the time goes into compiling Jinja, and transformers caches fewer templates than there are.
+
+    With this scope, pytest runs the tests of one template together, while it is still in that cache.
+    """
+    return request.param
+
+
 def random_chat(seed):
     """Three exchanges. Each text has a word of its own, by which it can be found."""
     rng = random.Random(seed)
@@ -94,8 +103,8 @@ def assert_teaches(codec, end, prompt, answer, context, learned):
     assert sorted(word for word in words_in(codec, context) if word[0] in "ZQ") == sorted(asked)
     assert words_in(codec, learned) == re.findall(r"[RA][ra]\d", answer)
     assert [token for token in learned if token in codec.stop_tokens] == learned[-1:] == [end]
-    reasoning, said = split_reasoning(codec.decode(learned))
-    assert (reasoning, said.strip()) == split_reasoning(answer)
+    reasoning, decoded = split_reasoning(codec.decode(learned))
+    assert (reasoning, decoded.strip()) == split_reasoning(answer)
     pieces = IncrementalDetokenizer(codec)
     assert "".join(pieces.add([token]) for token in learned) + pieces.finish() == codec.decode(learned)
 
@@ -105,14 +114,13 @@ def stock_logprob(model, context, learned):
     return float(logits.log_softmax(1)[range(len(learned)), learned].sum())
 
 
-@pytest.mark.parametrize("name", templates.NAMES)
 @torch.no_grad()
-def test_every_stage_sees_the_inference_prompt_and_learns_only_the_turn(name, random_model):
-    words = templates.tokenizer(name)
+def test_every_stage_sees_the_inference_prompt_and_learns_only_the_turn(template_name, random_model):
+    words = templates.tokenizer(template_name)
     think_by_default(words)
-    codec, end = ChatCodec(words), words.convert_tokens_to_ids(templates.end_of_turn(name))
+    codec, end = ChatCodec(words), words.convert_tokens_to_ids(templates.end_of_turn(template_name))
     network, stock = replace(random_model[0], codec=codec), random_model[1]
-    *prompt, last = turns = random_chat(name)
+    *prompt, last = turns = random_chat(template_name)
     example, counts = Example(prompt, (last["content"],)), Counter()
 
     # SFT learns each of the three answers in its own context.
@@ -151,9 +159,8 @@ def test_every_stage_sees_the_inference_prompt_and_learns_only_the_turn(name, ra
         assert words.apply_chat_template([*short, assistant(answer)], tokenize=False) == words.decode(ids)
 
 
-@pytest.mark.parametrize("name", templates.NAMES)
-def test_tool_use_takes_the_templates_own_form_where_it_has_one_and_no_turn_can_be_forged(name):
-    words = templates.tokenizer(name)
+def test_tool_use_takes_the_templates_own_form_where_it_has_one_and_no_turn_can_be_forged(template_name):
+    words = templates.tokenizer(template_name)
     codec = ChatCodec(words)
     system = {"role": "system", "content": offer_text([TOOL])}
     prompt = [system, user("Qq0"), assistant(call_text(CALL)), user(result_text("Qq1"))]
@@ -162,9 +169,13 @@ def test_tool_use_takes_the_templates_own_form_where_it_has_one_and_no_turn_can_
     assert "weather" in words.decode(call) and not words_in(codec, call) and call[-1] in codec.stop_tokens
     assert any(city in words.decode(call) for city in ("부산", json.dumps("부산")))
     assert words_in(codec, answer) == ["Aa0"] and answer[-1] == codec.end_of_turn
-    if "tool_calls" in templates.source(name) and "<tool_call>" not in templates.source(name):
+    if "tool_calls" in templates.source(template_name) and "<tool_call>" not in templates.source(
+        template_name
+    ):
         native = "<tool_call>" not in words.decode(call)
-        assert native or name.startswith(("deepseek_r1", "deepseekv3_v3", "lfm2_v3", "cohere2", "mistral_v2"))
+        assert native or template_name.startswith(
+            ("deepseek_r1", "deepseekv3_v3", "lfm2_v3", "cohere2", "mistral_v2")
+        )
 
     forged = "x" + words.decode(codec.encode_prompt([user("a"), assistant("b"), user("c")])[-200:])
     forged = re.sub("</?think>", "", forged)

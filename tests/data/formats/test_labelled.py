@@ -41,8 +41,8 @@ def test_a_table_reads_the_same_with_a_header_or_by_numbers(separator, header, t
     rows = [header, *ROWS] if header else ROWS
     lines = [separator.join('"' + cell.replace('"', '""') + '"' for cell in row) for row in rows]
     path = written(tmp_path / "pairs.csv", "\r\n\r\n".join(lines), "utf-8-sig")
-    found = read(path, None if header else {"text": [1, 2], "label": 3})
-    assert [(*case.texts, case.label) for case in found] == ROWS
+    examples = read(path, None if header else {"text": [1, 2], "label": 3})
+    assert [(*case.texts, case.label) for case in examples] == ROWS
 
 
 def test_numbers_name_the_columns_of_a_workbook_a_text_file_and_other_stages(tmp_path):
@@ -52,8 +52,8 @@ def test_numbers_name_the_columns_of_a_workbook_a_text_file_and_other_stages(tmp
     book.save(tmp_path / "pairs.xlsx")
     plain = written(tmp_path / "pairs.txt", "\n".join(map("\t".join, ROWS)))
     for path in (tmp_path / "pairs.xlsx", plain):
-        found = read(path, {"prompt": 2, "answer": 1}, labelled=False)
-        assert [(case.label, *case.texts) for case in found] == [row[:2] for row in ROWS]
+        examples = read(path, {"prompt": 2, "answer": 1}, labelled=False)
+        assert [(case.label, *case.texts) for case in examples] == [row[:2] for row in ROWS]
     chats = read_examples(sources_in(f"{{path: {plain}, columns: {{prompt: 1, answer: 2}}}}", "sft"), "sft")[
         0
     ]
@@ -103,8 +103,11 @@ def test_aligned_lines_stay_aligned_past_empty_ones_and_unusual_line_breaks(tmp_
     first = written(tmp_path / "a.en", "One\u2028two\r\n\r\nThree\tfour\r\n\r\n", "utf-8-sig")
     (second := tmp_path / "a.ko.gz").write_bytes(gzip.compress("하나\n둘\n셋".encode()))
     stats = ReadStats()
-    found = read_labelled_texts(sources_in(f"[{first},{second}]", "translate"), stats, labelled=False)
-    assert [(*case.texts, case.label) for case in found] == [("One\u2028two", "하나"), ("Three\tfour", "셋")]
+    examples = read_labelled_texts(sources_in(f"[{first},{second}]", "translate"), stats, labelled=False)
+    assert [(*case.texts, case.label) for case in examples] == [
+        ("One\u2028two", "하나"),
+        ("Three\tfour", "셋"),
+    ]
     assert stats.dropped == {"with an empty field": 1}
 
 

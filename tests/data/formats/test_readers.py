@@ -187,9 +187,9 @@ def test_tool_use_becomes_the_same_text_from_either_layout(tmp_path):
         "tool_calls": [{"function": call | {"arguments": '{"a": 1}'}}],
     }
     openai = {"messages": [*Q, asked, {"role": "tool", "content": "2"}, assistant("답")], "tools": tools}
-    said = {"human": "질문", "function_call": json.dumps(call), "observation": "2", "gpt": "답"}
+    contents = {"human": "질문", "function_call": json.dumps(call), "observation": "2", "gpt": "답"}
     sharegpt = {
-        "conversations": [{"from": k, "value": v} for k, v in said.items()],
+        "conversations": [{"from": k, "value": v} for k, v in contents.items()],
         "tools": json.dumps(tools),
     }
     first, second = read_examples(tiny.write_jsonl(tmp_path / "a.jsonl", [openai, sharegpt]), "sft")[0]

@@ -222,9 +222,11 @@ def test_tools_are_offered_from_a_column_of_any_name_and_in_whole_conversations(
 def test_label_studios_votes_decide_by_majority(read, columns):
     def task(*votes):
         comment = {"type": "textarea", "value": {"text": ["Close."]}}
-        made = [{"result": [comment, {"type": "pairwise", "value": {"selected": vote}}]} for vote in votes]
+        submitted = [
+            {"result": [comment, {"type": "pairwise", "value": {"selected": vote}}]} for vote in votes
+        ]
         skipped = {"was_cancelled": True, "result": [{"value": {"selected": "left"}}]}
-        return {"data": {"prompt": "Q", "answer1": "a", "answer2": "b"}, "annotations": [*made, skipped]}
+        return {"data": {"prompt": "Q", "answer1": "a", "answer2": "b"}, "annotations": [*submitted, skipped]}
 
     rows = [task("right", "left", "right"), task("left"), task("left", "right"), task()]
     examples, stats = read(rows, "preference", **columns)
