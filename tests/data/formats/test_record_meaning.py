@@ -222,9 +222,11 @@ def test_tools_are_offered_from_a_column_of_any_name_and_in_whole_conversations(
 def test_label_studios_votes_decide_by_majority(read, columns):
     def task(*votes):
         comment = {"type": "textarea", "value": {"text": ["Close."]}}
-        made = [{"result": [comment, {"type": "pairwise", "value": {"selected": vote}}]} for vote in votes]
+        submitted = [
+            {"result": [comment, {"type": "pairwise", "value": {"selected": vote}}]} for vote in votes
+        ]
         skipped = {"was_cancelled": True, "result": [{"value": {"selected": "left"}}]}
-        return {"data": {"prompt": "Q", "answer1": "a", "answer2": "b"}, "annotations": [*made, skipped]}
+        return {"data": {"prompt": "Q", "answer1": "a", "answer2": "b"}, "annotations": [*submitted, skipped]}
 
     rows = [task("right", "left", "right"), task("left"), task("left", "right"), task()]
     examples, stats = read(rows, "preference", **columns)
@@ -245,7 +247,9 @@ def test_the_start_that_two_texts_share_is_their_prompt_and_a_base_model_reads_t
     (example,), _ = read([row], "preference")
     assert (example.question, example.answers) == ("Hi. Which fox?", ("It is red. Yes.", "It is red. No."))
     codec = ChatCodec(tiny.tokenizer(chat=False))
-    assert [codec.decode_text(own.ids.tolist()) for own in codec.encode(example, 99)] == list(row.values())
+    assert [codec.decode_text(sequence.ids.tolist()) for sequence in codec.encode(example, 99)] == list(
+        row.values()
+    )
     assert read([row], "prompts")[0][0].question == "Hi. Which fox?"
 
 
