@@ -15,7 +15,6 @@ from pathlib import Path
 import pytest
 import tiny
 import typer
-import yaml
 
 from trueup.configs.recipe import build_recipe, find_recipe, parse_overrides, read_settings
 from trueup.configs.schema import describe_keys
@@ -120,8 +119,8 @@ def empty_folder(tmp_path, monkeypatch):
 def test_the_walk_through_from_scratch_and_every_command_on_its_run_folder(empty_folder, files):
     for name in ("text.txt", "chats.jsonl", "pairs.jsonl"):  # These stand for the reader's own data.
         shutil.copy(files / name, empty_folder)
-    # The demo's model must learn to end its answers, or there is nothing to label. Its reward model
-    # learns from the small file of pairs, which saves that training.
+    # The demo's data is replaced by small files too. After two steps its model ends no answer, which
+    # leaves the label stage nothing to rank, so the pairs come from a file.
     demo_settings = "label.scorer=null label.data=null reward.data=pairs.jsonl"
     small_data = "pretrain.data=text.txt sft.data=chats.jsonl ppo.data=chats.jsonl"
     settings = f"{SHORT_PRETRAINING} sft.steps=2 {SHORT_REWARD} {SHORT_PPO} {demo_settings} {small_data}"
@@ -193,7 +192,6 @@ class TestEveryPage:
         recipe = tmp_path / "recipe.yaml"
         for block in code_blocks(page):
             if block.language == "yaml":
-                assert yaml.safe_load(block.text)
                 recipe.write_text(block.text, encoding="utf-8")
                 build_recipe(read_settings(recipe))
 
