@@ -30,7 +30,7 @@ HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # These are added to the manual's `trueup run` commands, to make each stage take a moment.
 SHORT_PRETRAINING = "pretrain.size=2 pretrain.steps=2"
-SHORT_REWARD = "reward.steps=2 reward.calibration_prompts=2"
+SHORT_REWARD = "reward.steps=2 reward.calibration_prompts=0"
 SHORT_PPO = "ppo.steps=1 ppo.batch_size=4 ppo.test_prompts=4 ppo.max_new_tokens=8"
 SHORT_GRPO = "grpo.steps=1 grpo.batch_size=4 grpo.test_prompts=4"
 
