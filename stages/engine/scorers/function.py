@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Never
 
 from trueup.configs.errors import UserError
 from trueup.configs.scorers import parse_scorer
@@ -22,6 +22,25 @@ from trueup.stages.engine.scorers.isolation import ScorerImporter
 # The files that have been run, by path. A file may load a model, so it runs once however many stages name
 # it. It runs again only after it, or a local module that it imports, has changed.
 _loaded_files: dict[Path, tuple[ScorerImporter, ModuleType]] = {}
+
+
+class _MissingColumn(UserError, KeyError):
+    """A message for the user, which a function that expects the KeyError can still catch."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class _NoRecord(dict[str, Any]):
+    """The empty record of a prompt that was typed in. Asking it for a column says why there is none."""
+
+    def __init__(self, function_name: str) -> None:
+        self._function_name = function_name
+
+    def __missing__(self, column: str) -> Never:
+        raise _MissingColumn(
+            f"{self._function_name} reads the column '{column}', but these prompts come from no file and so "
+            "have no columns. Use a scorer that needs only the conversation."
+        )
 
 
 @dataclass(frozen=True)
@@ -44,7 +63,8 @@ class RewardFunction:
         with _running_user_code(self.name, self.importer):
             keywords = {}
             if self.takes_record:
-                keywords["record"] = copy.deepcopy(records or [{} for _ in conversations])
+                rows = copy.deepcopy(records or [{} for _ in conversations])
+                keywords["record"] = [row or _NoRecord(self.name) for row in rows]
             result = self.function(copy.deepcopy(conversations), **keywords)
             if isinstance(result, Iterator):  # A generator's code runs only when it is consumed.
                 result = list(result)

@@ -109,6 +109,13 @@ def test_a_function_says_whether_it_takes_the_record(files):
     assert not load_function(f"{files}/rewards.py:short").takes_record
 
 
+def test_a_function_that_needs_a_column_is_told_that_a_typed_prompt_has_none(files):
+    with pytest.raises(
+        UserError, match=r"^\S+ reads the column 'Bonus', but these prompts come from no file"
+    ):
+        load_function(f"{files}/rewards.py:bonus")(CHAT)
+
+
 def test_a_module_from_elsewhere_is_used_and_said_to_be_uncovered(tmp_path, monkeypatch, capsys):
     scorer = "import far_away\ndef score(conversations):\n    return [far_away.VALUE]"
     write(tmp_path, {"a/scorer.py": scorer, "a/far_away/notes.txt": "", "b/far_away.py": "VALUE = 5"})
