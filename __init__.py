@@ -1,12 +1,7 @@
 """From raw text to an aligned chat model. `trueup.run` and `trueup.score` do what the commands do."""
 
-from typing import Any
+# Every command imports this file, so these must be lazy for `--help` to be instant.
+lazy from trueup.configs.errors import UserError
+lazy from trueup.pipeline.api import run, score
 
-
-def __getattr__(name: str) -> Any:
-    # On first use, since every command imports this file and `--help` has to be instant.
-    if name not in ("run", "score", "UserError"):
-        raise AttributeError(f"module 'trueup' has no attribute '{name}'")
-    from trueup.pipeline import api
-
-    return getattr(api, name)
+__all__ = ["UserError", "run", "score"]

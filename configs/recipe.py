@@ -1,6 +1,6 @@
 """Reading, overriding and saving recipes.
 
-Before validation a recipe is a flat dict of dotted keys, with local paths made absolute.
+Before validation, a recipe is a flat dict of dotted keys, with local paths made absolute.
 """
 
 import difflib
@@ -14,11 +14,13 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.files import open_text
-from trueup.configs.schema import ALIGNING, STAGES, Recipe, describe_keys
+from trueup.configs.schema import Recipe, describe_keys
 from trueup.configs.scorers import CHAT, split_chat, split_function
 from trueup.configs.sources import Source, hub_dataset
+from trueup.configs.stage_specs import ALIGNING, STAGES
 
 BUILT_IN = Path(__file__).parent / "recipes"
 SAVED_NAME = "recipe.yaml"
@@ -27,7 +29,7 @@ SAVED_HEADER = "# The resolved recipe of this trueup run. Paths are relative to 
 DATA_KEYS = (
     *(f"{stage}.data" for stage in STAGES),
     "pretrain.exclude",
-    *(f"{s}.pretrain_data" for s in ALIGNING),
+    *(f"{stage}.pretrain_data" for stage in ALIGNING),
 )
 COLUMN_KEYS = tuple(f"{stage}.columns" for stage in STAGES)
 SCORER_KEYS = ("label.scorer", *(f"{stage}.{role}" for stage in ALIGNING for role in ("reward", "judge")))
@@ -38,7 +40,7 @@ Settings = dict[str, Any]
 
 
 def find_recipe(name: str) -> Path:
-    """The file behind a path or a built-in name."""
+    """The recipe file that a path or a built-in name refers to."""
     built_in = {path.stem: path for path in BUILT_IN.glob("*.yaml")}
     if Path(name).is_file():
         return Path(name)
@@ -53,16 +55,15 @@ def find_recipe(name: str) -> Path:
 def read_settings(path: Path, base: Path | None = None) -> Settings:
     """A recipe file's settings. Its paths are relative to `base`, by default the file's folder."""
     with open_text(path) as file:
-        # Editors indent with tabs, and text from a web page has no-break spaces and code fences.
-        text = re.sub(r"(?m)^\s+", lambda space: space[0].expandtabs(2), file.read().replace("\xa0", " "))
-    content = _parse_yaml(re.sub(r"(?m)^```.*", "", text), str(path)) or {}
+        text = _tidy_pasted_text(file.read())
+    content = _parse_yaml(text, str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold 'key: value' lines, such as 'seed: 1'.")
-    return _checked(flatten(content), base or path.parent, str(path))
+    return _check_and_locate(flatten(content), base or path.parent, str(path))
 
 
 def parse_overrides(arguments: list[str]) -> Settings:
-    """`key=value` arguments. Values stay text until the schema gives them a type."""
+    """Parse `key=value` arguments. Values stay text until the schema gives them a type."""
     settings: Settings = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
@@ -70,57 +71,60 @@ def parse_overrides(arguments: list[str]) -> Settings:
             raise UserError(f"'{argument}' is not a setting. Write key=value, or key=null for the default.")
         section, _, role = key.rpartition(".")
         if section in COLUMN_KEYS:
-            settings[section] = (settings.get(section) or {}) | {role: _structure(value, key)}
+            columns = settings.get(section) or {}
+            settings[section] = columns | {role: _parse_collection(value, key)}
+        elif value == "null":
+            settings[key] = None
+        elif key in NESTED_KEYS:
+            settings[key] = _parse_collection(value, key)
         else:
-            structured = key in NESTED_KEYS
-            settings[key] = None if value == "null" else _structure(value, key) if structured else value
-    return _checked(settings, Path.cwd(), "the command line")
+            settings[key] = value
+    return _check_and_locate(settings, Path.cwd(), "the command line")
 
 
 def build_recipe(settings: Settings) -> Recipe:
+    """Validate the settings. A key that is null gets its default."""
+    given = {key: value for key, value in settings.items() if value is not None}
     try:
-        return Recipe.model_validate(_nest({k: v for k, v in settings.items() if v is not None}))
+        return Recipe.model_validate(_nest(given))
     except ValidationError as error:
-        problems = []
+        messages = []
         for problem in error.errors():
-            key = ".".join(str(step) for step in problem["loc"] if step not in ("name", "entry", "list"))
-            shown = key in settings and key not in SCORER_KEYS  # a URL may hold a secret
-            where = f"{key}={settings[key]}" if shown else key or "The recipe"
-            problems.append(f"{where}: {problem['msg'].removeprefix('Value error, ')}.")
-        raise UserError("\n".join(problems)) from None
+            # pydantic puts the tag of a union's member, such as "list", into the location.
+            key = ".".join(str(part) for part in problem["loc"] if part not in ("name", "entry", "list"))
+            subject = key or "The recipe"
+            if key in settings and key not in SCORER_KEYS:  # a judge's URL may hold a secret
+                subject = f"{key}={settings[key]}"
+            messages.append(f"{subject}: {problem['msg'].removeprefix('Value error, ')}.")
+        raise UserError("\n".join(messages)) from None
 
 
 def sources_in(data: str, stage: str) -> list[Source]:
-    """A command's `--data`, read as that stage's key would be."""
+    """The sources in a command's `--data`, read as that stage's `data` key would be."""
     return build_recipe(parse_overrides([f"{stage}.data={data}"])).data_of(stage)
 
 
 def settings_of(recipe: Recipe, change_path: Callable[[str], str]) -> Settings:
+    """The recipe as dotted keys, with `change_path` applied to every path and name in it."""
     settings = flatten(recipe.model_dump())
     for key in (*PATH_KEYS, *COLUMN_KEYS):
-        own = _without_nulls(settings[key])
-        settings[key] = _map_paths(own, change_path) if key in PATH_KEYS else own
-    return settings
+        settings[key] = _without_nulls(settings[key])
+    for key in PATH_KEYS:
+        settings[key] = _map_paths(settings[key], change_path)
+    # A null in place of a real default only says that the key is not set.
+    keys = describe_keys()
+    return {key: value for key, value in settings.items() if value is not None or keys[key].default is None}
 
 
 def save_recipe(recipe: Recipe, folder: Path) -> None:
-    """Write `folder/recipe.yaml`, with paths inside the folder relative so that it can be moved."""
+    """Write `folder/recipe.yaml`. Paths inside the folder are made relative, so that it can be moved."""
 
-    def inside(path: str) -> str:
+    def relative_if_inside(path: str) -> str:
         return Path(path).relative_to(folder).as_posix() if Path(path).is_relative_to(folder) else path
 
-    text = SAVED_HEADER + yaml.safe_dump(
-        _nest(settings_of(recipe, inside)), sort_keys=False, allow_unicode=True
-    )
-    draft = folder / f".{SAVED_NAME}.new"
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / SAVED_NAME)
-    finally:
-        draft.unlink(missing_ok=True)
+    content = _nest(settings_of(recipe, relative_if_inside))
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    write_atomically(folder / SAVED_NAME, SAVED_HEADER + text)
 
 
 def names_in(value: Any) -> list[str]:
@@ -132,11 +136,13 @@ def names_in(value: Any) -> list[str]:
 
 
 def is_run_folder(folder: Path) -> bool:
+    """Whether the folder has a recipe.yaml that trueup wrote."""
     saved = folder / SAVED_NAME
     return saved.is_file() and saved.read_bytes().startswith(SAVED_HEADER.strip().encode())
 
 
 def flatten(content: dict[Any, Any], prefix: str = "") -> Settings:
+    """Turn nested sections into dotted keys."""
     flat: Settings = {}
     for name, value in content.items():
         key = prefix + str(name).lower()
@@ -158,6 +164,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _tidy_pasted_text(text: str) -> str:
+    """Editors indent with tabs, and text from a web page has no-break spaces and code fences."""
+    text = text.replace("\xa0", " ")
+    text = re.sub(r"(?m)^\s+", lambda indent: indent[0].expandtabs(2), text)
+    return re.sub(r"(?m)^```.*", "", text)
+
+
 def _parse_yaml(text: str, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -165,7 +178,7 @@ def _parse_yaml(text: str, where: str) -> Any:
         raise UserError(f"{where} is not valid YAML. Fix it at: {error}") from None
 
 
-def _structure(value: str, key: str) -> Any:
+def _parse_collection(value: str, key: str) -> Any:
     """A list or mapping on the command line is written as in YAML."""
     bracketed = value[0] + value[-1] in ("[]", "{}") and not os.path.lexists(value)
     return _parse_yaml(value, key) if bracketed else value
@@ -176,9 +189,13 @@ def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
         return [_map_paths(entry, change) for entry in value]
     if isinstance(value, dict) and "path" in value:
         return value | {"path": _map_paths(value["path"], change)}
-    if isinstance(value, str) and (judge := split_chat(value)):
-        return value if judge[1] else CHAT + change(judge[0])
-    return change(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    chat_judge = split_chat(value)
+    if not chat_judge:
+        return change(value)
+    model, url = chat_judge
+    return value if url else CHAT + change(model)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -191,11 +208,13 @@ def _nest(settings: Settings) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        target = nested.setdefault(section, {}) if section else nested
+        target[name] = value
     return nested
 
 
-def _checked(settings: Settings, base: Path, where: str) -> Settings:
+def _check_and_locate(settings: Settings, base: Path, where: str) -> Settings:
+    """Refuse unknown keys, and make the paths absolute. `where` names the origin in messages."""
     known = describe_keys()
     for key, value in settings.items():
         if key not in known:
@@ -203,11 +222,11 @@ def _checked(settings: Settings, base: Path, where: str) -> Settings:
             hint = f"Did you mean '{close[0]}'? " if close else ""
             raise UserError(f"Unknown key '{key}' in {where}. {hint}'trueup STAGE --help' lists the keys.")
         if key in PATH_KEYS:
-            settings[key] = _map_paths(value, partial(_located, base, key in DATA_KEYS))
+            settings[key] = _map_paths(value, partial(_absolute_if_local, base, key in DATA_KEYS))
     return settings
 
 
-def _located(base: Path, is_data: bool, name: str) -> str:
+def _absolute_if_local(base: Path, is_data: bool, name: str) -> str:
     path = base / Path(name).expanduser()
     # What is not on disk may be a hub name, which must stay as typed.
     if not (path.exists() or split_function(name) or (is_data and not hub_dataset(name))):

@@ -8,6 +8,7 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.data.types import Conversation
+from trueup.pipeline.execution.caller_state import preserving_caller_state
 from trueup.pipeline.execution.runner import run_chain
 from trueup.pipeline.inference.score import groups_in, score_groups
 from trueup.pipeline.run.resolve import resolve, without_overrides
@@ -24,25 +25,50 @@ def run(
     out: Name | None = None,
     until: str | None = None,
 ) -> dict[str, Manifest]:
-    """As `trueup run`, with `settings` for its keys. Returns each finished stage's manifest."""
+    """Do what `trueup run` does, and return the manifest of each finished stage.
+
+    The caller's random generators and loggers are left as they were.
+
+    Args:
+        recipe: A YAML file or a built-in name. By default, the recipe that is saved in `out`.
+        settings: Dotted keys that override the recipe, such as `{"ppo.episodes": 2048}`.
+        out: The run folder. By default, `runs/<recipe name>`.
+        until: The last stage to run.
+
+    Raises:
+        UserError: For a mistake in the recipe or the data.
+    """
     overrides = [f"{key}={_as_typed(value)}" for key, value in (settings or {}).items()]
     arguments = [os.fspath(recipe), *overrides] if recipe else overrides
-    resolved, folder = resolve(arguments, Path(out) if out else None)
-    run_chain(resolved, folder, until=until, base=without_overrides(arguments, folder))
+    with preserving_caller_state():
+        resolved, folder = resolve(arguments, Path(out) if out else None)
+        run_chain(resolved, folder, until=until, base=without_overrides(arguments, folder))
     return finished_stages(folder)
 
 
 def score(scorer: Any, data: Name | Sequence[Conversation]) -> list[Any]:
-    """As `trueup score`, on a file or on conversations that end with the answer. Returns its `scores`."""
+    """Do what `trueup score` does, and return one entry for each record.
+
+    Args:
+        scorer: Anything that `ppo.reward` takes, or a run folder for its reward model.
+        data: A file, or conversations that each end with the answer to score.
+    """
     if isinstance(data, str | os.PathLike):
-        return score_groups(_as_typed(scorer), groups_in(os.fspath(data)))[0]
-    for number, turns in enumerate(data):
-        whole = isinstance(turns, list) and len(turns) > 1 and all(_is_turn(turn) for turn in turns)
-        if not (whole and turns[-1]["role"] == "assistant"):
+        groups = groups_in(os.fspath(data))
+    else:
+        _check_conversations(data)
+        groups = [Group([turns]) for turns in data]
+    with preserving_caller_state():
+        return score_groups(_as_typed(scorer), groups)[0]
+
+
+def _check_conversations(conversations: Sequence[Conversation]) -> None:
+    for number, turns in enumerate(conversations):
+        is_chat = isinstance(turns, list) and len(turns) > 1 and all(_is_turn(turn) for turn in turns)
+        if not is_chat or turns[-1]["role"] != "assistant":
             raise UserError(
                 f"Conversation {number} must be a list of role/content messages, the answer last."
             )
-    return score_groups(_as_typed(scorer), [Group([turns]) for turns in data])[0]
 
 
 def _is_turn(turn: Any) -> bool:
@@ -51,5 +77,6 @@ def _is_turn(turn: Any) -> bool:
 
 def _as_typed(value: Any) -> str:
     """A value as it would be written on the command line."""
-    plain = isinstance(value, str | os.PathLike)
-    return os.fspath(value) if plain else json.dumps(value, ensure_ascii=False, default=os.fspath)
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    return json.dumps(value, ensure_ascii=False, default=os.fspath)

@@ -113,9 +113,13 @@ def outcome(folder):
         return {name: value for name, value in values.items() if "seconds" not in name}
 
     files = [*folder.rglob("*.safetensors"), *folder.glob("pairs.jsonl"), *folder.glob("config.json")]
-    made = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
-    made["log"] = [untimed(line) for path in folder.glob("metrics.jsonl") for line in read_jsonl(path)]
-    return made | {"metrics": untimed(manifest(folder)["metrics"]), "data": manifest(folder)["data"]}
+    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    log = [untimed(line) for path in folder.glob("metrics.jsonl") for line in read_jsonl(path)]
+    return hashes | {
+        "log": log,
+        "metrics": untimed(manifest(folder)["metrics"]),
+        "data": manifest(folder)["data"],
+    }
 
 
 def without(run, copy, *stages):
@@ -143,16 +147,17 @@ def served(*arguments):
     # NiceGUI takes a process with pytest's variables for its own test rig.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     with tempfile.NamedTemporaryFile("w+", encoding="utf-8") as log:
+        logged = functools.partial(Path(log.name).read_text, encoding="utf-8")
         process = subprocess.Popen(command, stderr=log, env=environment)
         try:
-            while not (found := re.search(r"http://\S+", said := Path(log.name).read_text(encoding="utf-8"))):
-                assert process.poll() is None, said
+            while not (address := re.search(r"http://\S+", logged())):
+                assert process.poll() is None, logged()
                 time.sleep(0.05)
-            yield found[0], process
+            yield address[0], process
         finally:
             process.kill()
             process.wait()
-        assert "Traceback" not in (said := Path(log.name).read_text(encoding="utf-8")), said
+        assert "Traceback" not in logged(), logged()
 
 
 def wait_for_checkpoint(run, stage, alive):
@@ -163,9 +168,9 @@ def wait_for_checkpoint(run, stage, alive):
 
 
 def tokenizer(chat=True, vocab_size=400):
-    made = train_tokenizer((" ".join(chat.values()) for chat in chats()), vocab_size, 256)
-    made.chat_template = CHAT_TEMPLATE if chat else None
-    return made
+    trained = train_tokenizer((" ".join(chat.values()) for chat in chats()), vocab_size, 256)
+    trained.chat_template = CHAT_TEMPLATE if chat else None
+    return trained
 
 
 def model(architecture="qwen3", vocab_size=400, **changes):
@@ -216,10 +221,10 @@ def family(seed, count=9, vocab_size=400):
 
 
 def gradients(module):
-    found = {name: w.grad.clone() for name, w in module.named_parameters() if w.grad is not None}
+    by_name = {name: w.grad.clone() for name, w in module.named_parameters() if w.grad is not None}
     module.zero_grad()
-    assert found
-    return found
+    assert by_name
+    return by_name
 
 
 def trueup(*arguments):

@@ -1,4 +1,4 @@
-"""The command line: its commands, and how it ends."""
+"""The command line: its commands, and how an error becomes a message and an exit status."""
 
 import io
 import os
@@ -10,9 +10,10 @@ from trueup.configs.errors import Interrupted, UserError
 from trueup.pipeline.cli import inspect, train, use
 from trueup.stages.engine.runtime.process import LOST_PEER, is_main_process, lost_a_peer
 from trueup.stages.engine.runtime.setbacks import reporting_full_disk
+lazy from trueup.stages.engine.runtime.console import printable
 
 app = typer.Typer(
-    help="From raw text to an aligned chat model. Try 'trueup run'.",
+    help="Train a chat model, from raw text to alignment. Try 'trueup run' for a demo.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -36,8 +37,6 @@ def main() -> None:
             finally:
                 _flush_output()
     except UserError as error:
-        from trueup.stages.engine.runtime.console import printable
-
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     except Interrupted as stop:
@@ -56,13 +55,13 @@ def _restart_in_utf8() -> None:
     if sys.getfilesystemencoding() != "ascii" or os.environ.get("PYTHONUTF8") == "1":
         return
     arguments = sys.argv[1:]
-    # Otherwise another program has called `main`, and it must not be started again.
+    # If the arguments differ, another program has called `main`, and that one must not be restarted.
     if arguments and sys.orig_argv[-len(arguments) :] == arguments:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
 
 
 def _check_arguments() -> None:
-    """Refuse bytes that are no text, unless they name a file that exists."""
+    """Refuse an argument that cannot be decoded, unless it names a file that exists."""
     for argument in sys.argv[1:]:
         try:
             argument.encode()
@@ -81,5 +80,5 @@ def _flush_output() -> None:
     except OSError as error:
         # Python flushes once more as it exits, and would print the same error again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has had enough
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has closed the pipe
             raise

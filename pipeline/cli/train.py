@@ -1,4 +1,4 @@
-"""The commands that make or tidy a run."""
+"""The commands that start, continue or clean up a run."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,30 +6,29 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-app = typer.Typer()
+from trueup.configs.stage_specs import SPECS
+lazy from trueup.configs.key_reference import default_as_typed, keys_of_section
+lazy from trueup.pipeline.execution.clean import clean_up
+lazy from trueup.pipeline.execution.init import write_starter
+lazy from trueup.pipeline.execution.launcher import launch_processes
+lazy from trueup.pipeline.execution.runner import run_chain, run_stage
+lazy from trueup.pipeline.run.resolve import resolve, without_overrides
+lazy from trueup.pipeline.run.summary import print_summary
 
-STAGE_HELP = {
-    "pretrain": "Train a tokenizer and a new model on text, or continue a given model.",
-    "sft": "Teach the model to answer as in example chats.",
-    "label": "Sample answers and let a scorer rank them into preference pairs.",
-    "reward": "Train a reward model on preference pairs.",
-    "ppo": "Optimise the model for a reward, and compare it with the SFT model.",
-    "dpo": "Align the model on preference pairs directly, with the same verdict as PPO.",
-    "grpo": "Optimise the model for a reward without a critic, with the same verdict as PPO.",
-    "finetune": "Give the model a head for one task with labels, as GPT-1 did.",
-    "translate": "Train an encoder-decoder to translate. 'trueup predict' then uses it.",
-}
+app = typer.Typer()
 
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[RECIPE] [key=value ...]",
-        help="A YAML file or a built-in name, then settings. By default, the recipe saved in --out.",
+        help="Give a YAML file or a built-in name, then any keys to override. "
+        "Without a recipe, the one saved in --out is used.",
         show_default=False,
     ),
 ]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The run folder.  [default: runs/<recipe name>]")
+    Path | None,
+    typer.Option(metavar="DIR", help="The run folder to write to.  [default: runs/<recipe name>]"),
 ]
 Processes = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Share the work among N processes, one for each GPU.")
@@ -40,14 +39,12 @@ class CommandWithKeys(TyperCommand):
     """A command whose help lists the keys that apply to it."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from trueup.configs.schema import describe_keys
-
-        rows = [
-            (f"{key}={'null' if default is None else str(default).lower()}", meaning)
-            for key, (default, meaning) in describe_keys().items()
-            if self.name == "run" or key.rpartition(".")[0] in ("", "lora", self.name)
-        ]
-        with formatter.section("Keys and defaults (after the semicolon: what null means)"):
+        stages = [self.name] if self.name in SPECS else list(SPECS)
+        rows = []
+        for section in (None, *stages):
+            for key, field in keys_of_section(section).items():
+                rows.append((f"{key}={default_as_typed(field)}", field.description))
+        with formatter.section("Keys and their defaults"):
             formatter.write_dl(rows)
 
 
@@ -57,25 +54,24 @@ def run(
     out: Out = None,
     other: Annotated[
         Path | None,
-        typer.Option("--from", metavar="RUN", help="Reuse that run's recipe and matching stages."),
+        typer.Option("--from", metavar="RUN", help="Take that run's recipe, and copy its matching stages."),
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
     processes: Processes = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the inputs, and estimate time, memory and disk.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Train nothing. Check the inputs, and estimate time, memory and disk."
+        ),
     ] = False,
 ) -> None:
-    """Run every stage that is not up to date. On its own, the demo."""
-    from trueup.pipeline.execution.launcher import become
-    from trueup.pipeline.execution.runner import run_chain
-    from trueup.pipeline.run.resolve import resolve, without_overrides
-    from trueup.pipeline.run.summary import print_summary
-
-    arguments = arguments or ([] if out or other else ["demo"])
+    """Run every stage that is not up to date. Without arguments, run the demo."""
+    if not arguments:
+        arguments = [] if out or other else ["demo"]
     recipe, folder = resolve(arguments, out, other)
     base = without_overrides(arguments, folder, other)
     if not dry_run:
-        become(processes)
+        launch_processes(processes)
     run_chain(recipe, folder, other=other, until=until, dry=dry_run, base=base)
     if not dry_run:
         print_summary(folder)
@@ -84,49 +80,47 @@ def run(
 def stage(
     context: typer.Context, arguments: Arguments = None, out: Out = None, processes: Processes = None
 ) -> None:
-    from trueup.pipeline.execution.launcher import become
-    from trueup.pipeline.execution.runner import run_stage
-    from trueup.pipeline.run.resolve import resolve, without_overrides
-    from trueup.pipeline.run.summary import print_summary
-
+    """Run the one stage that the command is named after."""
     recipe, folder = resolve(arguments or [], out)
     base = without_overrides(arguments or [], folder)
-    become(processes)
+    launch_processes(processes)
     run_stage(recipe, folder, str(context.info_name), base)
     print_summary(folder)
 
 
-for _name, _help in STAGE_HELP.items():
-    app.command(_name, cls=CommandWithKeys, help=_help)(stage)
+for _spec in SPECS.values():
+    app.command(_spec.name, cls=CommandWithKeys, help=_spec.help)(stage)
 
 
 @app.command()
 def init(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE ...]", help="Text, chats, pairs or prompts.", show_default=False),
+        typer.Argument(
+            metavar="[FILE ...]",
+            help="Your files of text, chats, preference pairs or prompts.",
+            show_default=False,
+        ),
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The model to start from.")] = None,
-    to: Annotated[Path, typer.Option(metavar="FILE", help="The recipe to write.")] = Path("mine.yaml"),
+    to: Annotated[Path, typer.Option(metavar="FILE", help="The recipe file to write.")] = Path("mine.yaml"),
 ) -> None:
     """Write a commented recipe, with each of your files in the stage that can use it."""
-    from trueup.pipeline.execution.init import write_starter
-
     write_starter(files or [], model, to)
 
 
 @app.command()
 def clean(
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="A run folder.", show_default=False)
+        Path | None, typer.Argument(metavar="[DIR]", help="The run folder to clean.", show_default=False)
     ] = None,
     unfinished: Annotated[
-        bool, typer.Option("--unfinished", help="Also the checkpoints that a run could go on from.")
+        bool, typer.Option("--unfinished", help="Also delete the checkpoints that a run could resume from.")
     ] = False,
-    cache: Annotated[bool, typer.Option("--cache", help="The prepared data that all runs share.")] = False,
+    cache: Annotated[
+        bool, typer.Option("--cache", help="Delete the cache of prepared data that all runs share.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
 ) -> None:
     """Show the replaced results and abandoned checkpoints of a run, and offer to delete them."""
-    from trueup.pipeline.execution.clean import clean
-
-    clean(folder, unfinished=unfinished, cache=cache, yes=yes)
+    clean_up(folder, unfinished=unfinished, cache=cache, yes=yes)

@@ -7,73 +7,76 @@ it no harm. Weights are different: they stay mapped from their files, and mergin
 from pathlib import Path
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import ALIGNING, Recipe
+from trueup.configs.schema import Recipe
 from trueup.configs.scorers import split_function
+from trueup.configs.stage_specs import SPECS
 from trueup.data.io.sources import file_version, files_of
 from trueup.pipeline.run.fingerprints import Step, change_of, data_inputs, local_model
-from trueup.pipeline.run.plan import data_keys, outside_inputs, scorer_keys
+from trueup.pipeline.run.plan import data_keys, hash_outside_inputs, scorer_keys
 from trueup.stages.engine.runtime.hub import model_files
 from trueup.stages.engine.scorers.imports import read_code
 
-# The verdict reads these stages' data again, to leave out the test prompts that they trained on.
-READ_BY_THE_VERDICT = ("pretrain", "sft", "label", "reward")
+# The final evaluation reads these stages' data again, to leave out the test prompts that they trained on.
+READ_BY_FINAL_EVAL = ("pretrain", "sft", "label", "reward")
 
 
-class Watch:
-    """Made just before a stage starts. Each of its checks gives a message, or None if all is well."""
+class InputWatcher:
+    """Watches one stage's inputs, from just before it starts. Each check returns a message or None."""
 
     def __init__(self, recipe: Recipe, step: Step, planned: list[Step]) -> None:
         self._recipe = recipe
         self._step = step
-        reread = READ_BY_THE_VERDICT if step.stage in ALIGNING else ()
-        self._others = [other for other in planned if other.stage in reread]
-        self._read = False
-        # Taken before the content is compared, so that no edit can fall between the two.
-        self._versions = self._present_versions()
+        reread = READ_BY_FINAL_EVAL if SPECS[step.stage].aligning else ()
+        self._reread_steps = [other for other in planned if other.stage in reread]
+        self._inputs_were_read = False
+        # The versions are taken before the contents are compared, so that no edit can fall between the two.
+        self._versions = self._current_versions()
 
     def edit_since_plan(self) -> str | None:
-        """Compares contents, so that a file that was only touched or copied back stops nothing."""
-        recipe, step = self._recipe, self._step
+        """Compare contents with the plan, so that a file that was only touched or restored stops nothing."""
+        recipe = self._recipe
+        step = self._step
         try:
-            comparisons = [(step, outside_inputs(recipe, step.stage))]
-            for other in self._others:
+            comparisons = [(step, hash_outside_inputs(recipe, step.stage))]
+            for other in self._reread_steps:
                 for key, sources in data_keys(recipe, other.stage).items():
                     comparisons.append((other, data_inputs(key, sources)))
         except UserError as error:
             return self._message(f"an input became unreadable ({str(error).rstrip('.')})")
-        for planned, present in comparisons:
+        for planned, current in comparisons:
             expected = planned.inputs | planned.omitted
-            for key, value in present.items():
+            for key, value in current.items():
                 if value != expected.get(key):
                     return self._message(change_of(key, expected.get(key), value))
         return None
 
     def edit_since_start(self) -> str | None:
-        """Compares versions too, since the stage may have read an edit that was then undone."""
-        if self._read:
+        """Compare the files' versions too, since the stage may have read an edit that was then undone."""
+        if self._inputs_were_read:
             weights = [path for path in self._versions if path.suffix == ".safetensors"]
             edited = [path for path in weights if _version(path) != self._versions[path]]
             return self._message(f"{edited[0]} changed") if edited else None
-        present = self._present_versions()
-        edited = [path for path in self._versions | present if self._versions.get(path) != present.get(path)]
+        current = self._current_versions()
+        edited = [path for path in self._versions | current if self._versions.get(path) != current.get(path)]
         return self._message(f"{edited[0]} changed") if edited else self.edit_since_plan()
 
     def check_and_mark_read(self) -> str | None:
         """Check as the loop starts and at each checkpoint. After the first time, only weights are watched."""
         if message := self.edit_since_start():
             return message
-        self._read = True
+        self._inputs_were_read = True
         return None
 
-    def _present_versions(self) -> dict[Path, object]:
-        recipe, step = self._recipe, self._step
+    def _current_versions(self) -> dict[Path, object]:
+        recipe = self._recipe
+        step = self._step
         files: list[Path] = []
         names = [term.path for _, terms in scorer_keys(recipe, step.stage).values() for term in terms]
         if recipe.model and "model" in step.inputs:
             names.append(recipe.model)
         try:
-            for own in (*self._others, step):
-                for sources in data_keys(recipe, own.stage).values():
+            for reader in (*self._reread_steps, step):
+                for sources in data_keys(recipe, reader.stage).values():
                     files += [path for path, _ in files_of(sources)]
             for name in names:
                 if function := split_function(name):

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import ALIGNING, Recipe
-from trueup.pipeline.execution.edits import Watch
+from trueup.configs.schema import Recipe
+from trueup.configs.stage_specs import ALIGNING
+from trueup.pipeline.execution.edits import InputWatcher
 from trueup.pipeline.run import run_folder
 from trueup.pipeline.run.fingerprints import Step
+from trueup.pipeline.run.run_folder import Manifest
 from trueup.pipeline.run.upgrade import is_from_earlier_release, stages_of_earlier_releases
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.runtime.checkpoint import Checkpoints
@@ -28,13 +30,13 @@ from trueup.stages.engine.training.zero import deepspeed_hidden
 LIBRARIES = ("trueup", "torch", "transformers", "peft", "accelerate", "tokenizers")
 
 
-def train(recipe: Recipe, run: Path, step: Step, planned: list[Step], accelerator: Any) -> None:
-    """Run one of the planned steps."""
+def execute_step(recipe: Recipe, run: Path, step: Step, planned: list[Step], accelerator: Any) -> None:
+    """Run one of the planned steps, and install its result in the run folder."""
     say(f"\n{step.stage}")
-    watch = Watch(recipe, step, planned)
-    _stop_together(watch.edit_since_plan())
+    watcher = InputWatcher(recipe, step, planned)
+    _stop_together(watcher.edit_since_plan())
     try:
-        _train(recipe, run, step, watch, accelerator)
+        _run_in_work_folder(recipe, run, step, watcher, accelerator)
     except torch.OutOfMemoryError:
         raise UserError(
             f"{step.stage} does not fit in the device's memory. Lower {step.stage}.max_length, set "
@@ -42,7 +44,7 @@ def train(recipe: Recipe, run: Path, step: Step, planned: list[Step], accelerato
         ) from None
     except Exception:
         # A file that is rewritten while it is read can fail in any way, and the edit is the thing to report.
-        if message := watch.edit_since_start():
+        if message := watcher.edit_since_start():
             raise Setback(message) from None
         raise
 
@@ -53,22 +55,14 @@ def _stop_together(message: str | None) -> None:
         raise Setback(reason)
 
 
-def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any) -> None:
+def _run_in_work_folder(
+    recipe: Recipe, run: Path, step: Step, watcher: InputWatcher, accelerator: Any
+) -> None:
     def check_inputs() -> None:
-        _stop_together(watch.check_and_mark_read())
+        _stop_together(watcher.check_and_mark_read())
 
     started = time.perf_counter()
-    shared = recipe.model_dump(include={"model", "seed", "held_out", "precision"})
-    manifest: dict[str, Any] = {
-        "stage": step.stage,
-        "fingerprint": step.fingerprint,
-        "parents": step.parents,
-        "inputs": step.inputs,
-        "config": shared | {"lora.rank": recipe.lora.rank} | recipe.keys_of(step.stage).model_dump(),
-        "device": accelerator.device.type,
-        "processes": accelerator.num_processes,
-        "libraries": {name: version(name) for name in LIBRARIES},
-    }
+    manifest = _initial_manifest(recipe, step, accelerator)
     work = run_folder.work_folder(run, step.stage, step.fingerprint)
     if accelerator.is_main_process:
         run_folder.begin_work(work, manifest)
@@ -76,27 +70,27 @@ def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any
     if not all(gather_from_ranks(work.is_dir())):
         raise UserError(f"Not every process sees {run}. Put --out on a disk that all the machines share.")
     checkpoints = Checkpoints(work, accelerator, recipe.checkpoint_minutes, check_inputs)
-    earlier = checkpoints.seconds
+    seconds_before_resume = checkpoints.seconds
     if checkpoints.last:
         say(f"  Going on from {checkpoints.last.name}.")
     start = model_folder(step.start) if step.start else None
     folder = work / run_folder.RESULT
     job = Job(
-        step.stage,
-        recipe,
-        accelerator,
-        folder,
-        checkpoints,
-        step.data,
-        start,
-        step.start,
-        step.scorer,
-        step.judge,
-        _split_by_first_turn(run, step, manifest),
+        stage=step.stage,
+        recipe=recipe,
+        accelerator=accelerator,
+        folder=folder,
+        checkpoints=checkpoints,
+        data=step.data,
+        start=start,
+        start_name=step.start,
+        scorer=step.scorer,
+        judge=step.judge,
+        split_by_first_turn=_split_by_first_turn(run, step, manifest),
     )
     gc.collect()  # an earlier stage's models refer to themselves, and would stay in memory
     module = importlib.import_module(f"trueup.stages.{step.stage}")
-    # Seeded for each stage, so that its result does not depend on which stages ran before it.
+    # Each stage is seeded anew, so that its result does not depend on which stages ran before it.
     torch.manual_seed(recipe.seed)
     with nullcontext() if job.sharded else deepspeed_hidden():
         result = module.run(job)
@@ -105,11 +99,12 @@ def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any
     counts = {reason: count for reason, count in result.counts.items() if count}
     say("  " + "; ".join(f"{count:,} {reason}" for reason, count in counts.items()))
     if accelerator.is_main_process:
+        seconds = seconds_before_resume + time.perf_counter() - started
         manifest |= {
             "config": manifest["config"] | result.derived,
             "data": counts,
             "parameters": result.parameters,
-            "metrics": result.metrics | {"seconds": round(earlier + time.perf_counter() - started, 3)},
+            "metrics": result.metrics | {"seconds": round(seconds, 3)},
             "zero": recipe.zero if job.sharded else 0,
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         }
@@ -118,7 +113,24 @@ def _train(recipe: Recipe, run: Path, step: Step, watch: Watch, accelerator: Any
     accelerator.wait_for_everyone()
 
 
-def _split_by_first_turn(run: Path, step: Step, manifest: dict[str, Any]) -> list[str]:
-    """The stages that this one learns from, itself included, that an earlier release trained."""
+def _initial_manifest(recipe: Recipe, step: Step, accelerator: Any) -> Manifest:
+    """The part of the manifest that is known before the stage runs."""
+    config = recipe.model_dump(include={"model", "seed", "held_out", "precision"})
+    config["lora.rank"] = recipe.lora.rank
+    config |= recipe.keys_of(step.stage).model_dump()
+    return {
+        "stage": step.stage,
+        "fingerprint": step.fingerprint,
+        "parents": step.parents,
+        "inputs": step.inputs,
+        "config": config,
+        "device": accelerator.device.type,
+        "processes": accelerator.num_processes,
+        "libraries": {name: version(name) for name in LIBRARIES},
+    }
+
+
+def _split_by_first_turn(run: Path, step: Step, manifest: Manifest) -> list[str]:
+    """The stages that this one learns from, itself included, that a release before 0.4 trained."""
     earlier = [stage for stage in stages_of_earlier_releases(run) if stage not in ALIGNING]
     return [*earlier, step.stage] if is_from_earlier_release(manifest) else earlier

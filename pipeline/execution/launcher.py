@@ -1,4 +1,4 @@
-"""`--processes N`: the same command again in N processes, which Accelerate then joins into one group.
+"""`--processes N`: running the same command in N processes, which Accelerate joins into one group.
 
 torchrun would do, but it listens on every network interface, and leaves its workers running when it is
 killed itself.
@@ -18,15 +18,18 @@ from trueup.configs.errors import UserError
 from trueup.stages.engine.runtime.process import LOST_PEER, RENDEZVOUS_VARIABLE, launched_processes
 from trueup.stages.engine.runtime.signals import STOP_SIGNALS
 
-GRACE_SECONDS = 10  # for the others to end by themselves, once one has failed
-LOOPBACK = {"linux": "lo", "darwin": "lo0"}
+GRACE_SECONDS = 10  # how long the other workers get to exit by themselves once one has failed
+LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 
 
-def become(processes: int | None) -> None:
-    """Return in each of that many processes. One that has to start them waits, and exits as they did."""
+def launch_processes(processes: int | None) -> None:
+    """Start that many workers, wait for them, and exit with their status.
+
+    It returns instead if no workers are needed, or if this process is one of them.
+    """
     launched = launched_processes()
     if RENDEZVOUS_VARIABLE in os.environ:
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
     if processes in (None, launched):
         return
     if "WORLD_SIZE" in os.environ:
@@ -39,12 +42,8 @@ def become(processes: int | None) -> None:
 
 
 def _supervise(processes: int, scratch: Path) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
-    if loopback := LOOPBACK.get(sys.platform):
-        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    group = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1"}
-    environment = defaults | dict(os.environ) | group | {RENDEZVOUS_VARIABLE: (scratch / "store").as_uri()}
+    """Run the workers to their end, and return the exit status. Only rank 0 writes to the terminal."""
+    environment = _worker_environment(processes, scratch)
     logs = [scratch / f"{rank}.log" for rank in range(processes)]
     with ExitStack() as stack:
         workers = [
@@ -59,29 +58,58 @@ def _supervise(processes: int, scratch: Path) -> int:
             for rank, log in enumerate(logs)
         ]
 
-        def forward(number: int, _: object) -> None:
-            for worker in workers if os.name == "posix" else ():  # Windows tells the whole console
-                worker.send_signal(number)
+        def forward(signal_number: int, _: object) -> None:
+            if os.name == "posix":  # Windows signals every process of the console by itself
+                for worker in workers:
+                    worker.send_signal(signal_number)
 
-        for number in STOP_SIGNALS:
-            stack.callback(signal.signal, number, signal.signal(number, forward))
-        while not any(statuses := [worker.poll() for worker in workers]) and None in statuses:
-            time.sleep(0.05)
-        deadline = time.monotonic() + GRACE_SECONDS
-        for worker in workers:
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(max(deadline - time.monotonic(), 0))
+        for signal_number in STOP_SIGNALS:
+            previous_handler = signal.signal(signal_number, forward)
+            stack.callback(signal.signal, signal_number, previous_handler)
+        statuses = _wait_for(workers)
+    return _report_failure(statuses, logs)
+
+
+def _worker_environment(processes: int, scratch: Path) -> dict[str, str]:
+    cores = os.process_cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    if loopback := LOOPBACK_INTERFACES.get(sys.platform):
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    group = {
+        "WORLD_SIZE": str(processes),
+        "LOCAL_WORLD_SIZE": str(processes),
+        "MASTER_ADDR": "127.0.0.1",
+        RENDEZVOUS_VARIABLE: (scratch / "store").as_uri(),
+    }
+    return defaults | dict(os.environ) | group
+
+
+def _wait_for(workers: list[subprocess.Popen[bytes]]) -> list[int | None]:
+    """Wait until all have finished or one has failed. A worker that then has to be killed has no status."""
+    while True:
         statuses = [worker.poll() for worker in workers]
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-    return _report(statuses, logs)
+        if any(statuses) or None not in statuses:
+            break
+        time.sleep(0.05)
+    deadline = time.monotonic() + GRACE_SECONDS
+    for worker in workers:
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(max(deadline - time.monotonic(), 0))
+    statuses = [worker.poll() for worker in workers]
+    for worker in workers:
+        worker.kill()
+        worker.wait()
+    return statuses
 
 
-def _report(statuses: list[int | None], logs: list[Path]) -> int:
-    """The first process has spoken for itself. Another is heard if it is the one that knows the cause."""
-    failed = [(rank, status) for rank, status in enumerate(statuses) if status]
-    rank, status = min(failed, key=lambda own: own[1] == LOST_PEER, default=(0, 0))
+def _report_failure(statuses: list[int | None], logs: list[Path]) -> int:
+    """Show the output of the worker that failed first, unless that is rank 0. Returns the exit status."""
+    failures = [(rank, status) for rank, status in enumerate(statuses) if status]
+    if not failures:
+        return 0
+    # A worker that only lost its peer does not know the cause.
+    causes = [(rank, status) for rank, status in failures if status != LOST_PEER]
+    rank, status = (causes or failures)[0]
     if rank:
         sys.stderr.write(logs[rank].read_text(encoding="utf-8", errors="replace"))
     if status < 0 and -status not in STOP_SIGNALS:
@@ -91,6 +119,6 @@ def _report(statuses: list[int | None], logs: list[Path]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _end_with_launcher() -> None:
-    os.read(0, 1)  # it writes nothing, so this returns when it is gone
+def _exit_with_launcher() -> None:
+    os.read(0, 1)  # the launcher never writes to the pipe, so this returns only when it is gone
     os._exit(LOST_PEER)

@@ -11,32 +11,32 @@ from pathlib import Path
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, build_recipe, read_settings, save_recipe, settings_of
-from trueup.configs.schema import STAGES, Recipe
+from trueup.configs.schema import Recipe, describe_keys
+from trueup.configs.stage_specs import STAGES
 from trueup.pipeline.run import run_folder
 from trueup.pipeline.run.fingerprints import Step
-from trueup.pipeline.run.plan import has_input
 from trueup.stages.engine.runtime.checksums import checkpoints_in
 from trueup.stages.engine.runtime.process import is_main_process
 from trueup.stages.engine.runtime.setbacks import ScorerFailure, Setback
 
 
 @dataclass(frozen=True)
-class Before:
+class FolderState:
     """A run folder as a command found it."""
 
     recipe: Recipe | None  # in a new folder, the command's recipe without its overrides
     fingerprints: dict[str, str]  # of the finished stages
 
 
-def state_before(run: Path, base: Recipe | None) -> Before:
+def state_before(run: Path, base: Recipe | None) -> FolderState:
     with suppress(UserError):  # a saved recipe that is not valid is nothing to go back to
         if run_folder.is_run(run):
             base = build_recipe(read_settings(run / SAVED_NAME))
-    return Before(base, _fingerprints(run))
+    return FolderState(base, _fingerprints(run))
 
 
 @contextmanager
-def undoing_mistakes(recipe: Recipe, run: Path, step: Step, before: Before) -> Iterator[None]:
+def undoing_mistakes(recipe: Recipe, run: Path, step: Step, before: FolderState) -> Iterator[None]:
     """If the step fails on a mistake, go back to the earlier settings, and add that to the message."""
     try:
         yield
@@ -50,8 +50,8 @@ def undoing_mistakes(recipe: Recipe, run: Path, step: Step, before: Before) -> I
         raise
 
 
-def _undo(recipe: Recipe, run: Path, step: Step, before: Before, error: UserError) -> str | None:
-    """Returns what to tell the user, if anything was undone."""
+def _undo(recipe: Recipe, run: Path, step: Step, before: FolderState, error: UserError) -> str | None:
+    """Put earlier settings back, and if need be earlier results. Returns a note if anything was undone."""
     work = run_folder.work_folder(run, step.stage, step.fingerprint)
     has_checkpoint = bool(checkpoints_in(work))
     if not before.recipe or not _differing_keys(recipe, before.recipe):
@@ -83,7 +83,7 @@ def _without_keys_from(failed: str, recipe: Recipe, earlier: Recipe) -> Recipe |
         return None
     position = STAGES.index(failed)
     mixed = recipe.model_copy(update={stage: getattr(earlier, stage) for stage in STAGES[position:]})
-    align = [stage for stage in mixed.align or () if has_input(mixed, stage)]
+    align = [stage for stage in mixed.align or () if mixed.enables(stage)]
     try:
         build_recipe(settings_of(mixed, str))
     except UserError:
@@ -102,8 +102,13 @@ def _restore_results(run: Path, fingerprints: dict[str, str]) -> None:
 
 
 def _differing_keys(first: Recipe, second: Recipe) -> list[str]:
-    others = settings_of(second, str)
-    return [key for key, value in settings_of(first, str).items() if value != others[key]]
+    first_settings = settings_of(first, str)
+    second_settings = settings_of(second, str)
+    return [
+        key
+        for key, (default, _) in describe_keys().items()
+        if first_settings.get(key, default) != second_settings.get(key, default)
+    ]
 
 
 def _fingerprints(run: Path) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The data of `finetune` and `translate` as those stages will see it, found without loading any weights."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -17,54 +18,61 @@ from trueup.stages.engine.generation.translation import sentence_ids
 
 
 def preview_labels(
-    recipe: Recipe, cases: list[LabelledText], stats: ReadStats, tokenizer: Any, context: int
+    recipe: Recipe, records: list[LabelledText], stats: ReadStats, model_tokenizer: Any, max_positions: int
 ) -> Report:
-    task, tokenizer = (
-        task_of(cases, recipe.finetune.task),
-        finetune.task_tokenizer(recipe, tokenizer, context),
-    )
-    sample = encode_task_inputs(task, _some(cases), tokenizer, cut=False)
-    facts = _facts(recipe, "finetune", cases, stats, sample, tokenizer)
-    counts = (
-        Counter(task.classes[int(task.target(case))] for case in cases) if task.classes else Counter[str]()
-    )
-    return Report(facts | {"task": task.kind, "graded": task.graded, "classes": dict(counts.most_common())})
+    task = task_of(records, recipe.finetune.task)
+    tokenizer = finetune.task_tokenizer(recipe, model_tokenizer, max_positions)
+    sample = encode_task_inputs(task, _evenly_spaced(records), tokenizer, cut=False)
+    facts = _facts(recipe, "finetune", records, stats, sample, tokenizer)
+    class_counts: Counter[str] = Counter()
+    if task.classes:
+        class_counts.update(task.classes[int(task.target(record))] for record in records)
+    facts |= {"task": task.kind, "graded": task.graded, "classes": dict(class_counts.most_common())}
+    return Report(facts)
 
 
-def preview_translations(recipe: Recipe, cases: list[LabelledText], stats: ReadStats) -> Report:
-    tokenizer = translate.new_tokenizer(recipe, cases)
-    sample = [sentence_ids(tokenizer, [*case.texts, case.label]) for case in _some(cases)]
-    return Report(_facts(recipe, "translate", cases, stats, sample, tokenizer), tokenizer=tokenizer)
+def preview_translations(recipe: Recipe, records: list[LabelledText], stats: ReadStats) -> Report:
+    tokenizer = translate.new_tokenizer(recipe, _training_split(recipe, records))
+    sample = [sentence_ids(tokenizer, [*record.texts, record.label]) for record in _evenly_spaced(records)]
+    return Report(_facts(recipe, "translate", records, stats, sample, tokenizer), tokenizer=tokenizer)
 
 
 def _facts(
     recipe: Recipe,
     stage: str,
-    cases: list[LabelledText],
+    records: list[LabelledText],
     stats: ReadStats,
     sample: list[list[Tokens]],
     tokenizer: Any,
 ) -> dict[str, Any]:
-    lengths, limit = [max(map(len, own)) for own in sample], tokenizer.model_max_length
-    facts = counted(stage, stats, len(cases)) | measured(lengths, limit)
-    facts["duplicates"] = len(cases) - len({(case.texts, case.choices, case.label) for case in cases})
-    facts["with_cut_text" if stage == "finetune" else "too_long_to_use"] = float(
-        np.mean(np.array(lengths) > limit)
-    )
-    facts["training_records"] = len(split_train_held_out(cases, recipe.held_out, split_hash_of_text)[0])
-    facts["sequences_per_record"] = float(np.mean(list(map(len, sample))))
-    facts["tokens_per_record"] = float(np.mean([sum(min(len(ids), limit) for ids in own) for own in sample]))
-    facts["examples"] = [
-        [
-            [
-                [" ".join(map(tokenizer.decode, own)), False],
-                *([[case.label, True]] if stage == "finetune" else []),
-            ]
-        ]
-        for case, own in zip(_some(cases)[:EXAMPLES_SHOWN], sample, strict=False)
-    ]
+    """`sample` has the sequences of each of the `_evenly_spaced` records."""
+    max_length = tokenizer.model_max_length
+    lengths = [max(map(len, sequences)) for sequences in sample]
+    facts = counted(stage, stats, len(records)) | measured(lengths, max_length)
+
+    distinct = {(record.texts, record.choices, record.label) for record in records}
+    facts["duplicates"] = len(records) - len(distinct)
+    # Fine-tuning cuts a text that is too long, and translation leaves the pair out.
+    too_long_name = "with_cut_text" if stage == "finetune" else "too_long_to_use"
+    facts[too_long_name] = float(np.mean(np.array(lengths) > max_length))
+    facts["training_records"] = len(_training_split(recipe, records))
+    facts["sequences_per_record"] = float(np.mean([len(sequences) for sequences in sample]))
+    token_counts = [sum(min(len(ids), max_length) for ids in sequences) for sequences in sample]
+    facts["tokens_per_record"] = float(np.mean(token_counts))
+
+    # An example is a list of sequences, and a sequence is a list of [text, whether it is learned].
+    facts["examples"] = []
+    for record, sequences in zip(_evenly_spaced(records)[:EXAMPLES_SHOWN], sample, strict=False):
+        pieces = [[" ".join(map(tokenizer.decode, sequences)), False]]
+        if stage == "finetune":
+            pieces.append([record.label, True])
+        facts["examples"].append([pieces])
     return facts
 
 
-def _some(cases: list[LabelledText]) -> list[LabelledText]:
-    return cases[:: -(-len(cases) // SAMPLE_RECORDS)]
+def _training_split(recipe: Recipe, records: list[LabelledText]) -> list[LabelledText]:
+    return split_train_held_out(records, recipe.held_out, split_hash_of_text)[0]
+
+
+def _evenly_spaced(records: list[LabelledText]) -> list[LabelledText]:
+    return records[:: math.ceil(len(records) / SAMPLE_RECORDS)]

@@ -1,4 +1,8 @@
-"""What a stage's fingerprint is made of, and how to name a difference in it."""
+"""What a stage's fingerprint is made of, and how to describe a change in it.
+
+A fingerprint is the hash of a stage's inputs, which are its settings and the content of what it reads, and of
+its parents' fingerprints. A result is reused for as long as its fingerprint stays the same.
+"""
 
 import hashlib
 import json
@@ -8,17 +12,20 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import PATH_KEYS
-from trueup.configs.schema import STAGES
+from trueup.configs.schema import legacy_values
 from trueup.configs.scorers import OWN_REWARD, Term, split_chat, split_function
 from trueup.configs.sources import Source
+from trueup.configs.stage_specs import STAGES
 from trueup.data.io.sources import content_hash, file_hash, files_of, suffix
 from trueup.pipeline.run.run_folder import Manifest
 from trueup.stages.engine.runtime.hub import extra_templates, source_hash
 from trueup.stages.engine.scorers.imports import imports_hash
 
-# The revision of how data is read. Releases before it had no such input, so no fingerprint equals theirs.
-READING, READING_REVISION = "reading", 2
-# What an input's content hash leaves out. Each detail is an input of its own, such as `sft.data.format`.
+# This input is the revision of how data is read. Fingerprints from before release 0.4 do not have it.
+READING = "reading"
+READING_REVISION = 2
+# A detail is something that a content hash does not cover. Each is a separate input, such as
+# `sft.data.format`. The values are the messages for a change in it.
 DETAILS = {
     "format": "the extension of {} changed",
     "imports": "a module that {} imports changed",
@@ -30,21 +37,34 @@ Inputs = dict[str, Any]
 
 @dataclass(frozen=True)
 class Step:
+    """One stage of a plan, with everything that it reads.
+
+    Attributes:
+        start: The model to start from: the `model` key, or the folder of an earlier stage.
+        data: The sources to train on. They may be files in an earlier stage's folder.
+        scorer: The terms of the training reward, or for `label`, of the scorer that ranks the answers.
+        judge: The terms of the scorer that only evaluates.
+        inputs: The settings and content hashes, by key.
+        parents: The fingerprints of the stages that this one is built on.
+        outdated: Why an earlier release's result for the same settings cannot be reused.
+        omitted: The inputs that an adopted fingerprint from before release 0.4 leaves out.
+        recorded_fingerprint: The fingerprint under which the run folder already has these inputs.
+    """
+
     stage: str
-    # Each source is a key's value, or the path of an earlier stage's result.
     start: str | None
     data: list[Source]
     scorer: list[Term]
     judge: list[Term]
-    inputs: Inputs  # settings and content hashes, by key
-    parents: dict[str, str]  # fingerprints, by stage
-    outdated: str | None = None  # why an earlier release's result for the same settings does not serve
-    omitted: Inputs = field(default_factory=dict)  # the inputs that an adopted fingerprint leaves out
+    inputs: Inputs
+    parents: dict[str, str]
+    outdated: str | None = None
+    omitted: Inputs = field(default_factory=dict)
+    recorded_fingerprint: str | None = None
 
     @property
     def fingerprint(self) -> str:
-        content = json.dumps([self.stage, self.inputs, self.parents], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()
+        return self.recorded_fingerprint or _hash_of([self.stage, self.inputs, self.parents])
 
 
 def data_inputs(key: str, sources: list[Source]) -> Inputs:
@@ -53,7 +73,8 @@ def data_inputs(key: str, sources: list[Source]) -> Inputs:
         content = content_hash(sources)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
-    return {key: content, f"{key}.format": formats[0] if len(set(formats)) == 1 else _hash_of(formats)}
+    extensions = formats[0] if len(set(formats)) == 1 else _hash_of(formats)
+    return {key: content, f"{key}.format": extensions}
 
 
 def model_inputs(key: str, name: str) -> Inputs:
@@ -63,11 +84,13 @@ def model_inputs(key: str, name: str) -> Inputs:
 def scorer_inputs(key: str, terms: list[Term]) -> Inputs:
     hashes: list[Any] = []
     for term in terms:
-        own = OWN_REWARD if term.path == OWN_REWARD else source_hash(term.path, key)
-        hashes.append(own if term == Term(path=term.path) else [own, term.weight, term.question])
+        content = OWN_REWARD if term.path == OWN_REWARD else source_hash(term.path, key)
+        has_options = term != Term(path=term.path)
+        hashes.append([content, term.weight, term.question] if has_options else content)
     inputs = {key: hashes[0] if len(hashes) == 1 else hashes}
     functions = filter(None, (split_function(term.path) for term in terms))
-    if imports := [imports_hash(path) for path, _ in functions]:
+    imports = [imports_hash(path) for path, _ in functions]
+    if imports:
         inputs[f"{key}.imports"] = _hash_of(imports)
     return inputs | _template_inputs(key, [term.path for term in terms])
 
@@ -85,22 +108,23 @@ def detailed_key(key: str) -> str | None:
 
 
 def as_in_earlier_releases(inputs: Inputs) -> Inputs:
-    """The inputs without those that earlier releases did not have."""
+    """The inputs without those that releases before 0.4 did not have."""
     return {key: value for key, value in inputs.items() if key != READING and not detailed_key(key)}
 
 
 def changes(step: Step, manifest: Manifest) -> str:
-    """Why the result with that manifest does not serve for the step."""
+    """Why the result with that manifest cannot be reused for the step."""
     if step.outdated:
         return step.outdated
-    old, new = manifest["inputs"], step.inputs
+    old = manifest["inputs"]
+    new = step.inputs
     if READING not in old or READING not in new:
         old = as_in_earlier_releases(old)
         new = as_in_earlier_releases(new)
     old = old | manifest["parents"]
     new = new | step.parents
     changed = [key for key in old | new if old.get(key) != new.get(key)]
-    # Of an input that has changed itself, the details are no news.
+    # When an input itself has changed, a change in its details is not worth listing.
     reasons = [
         change_of(key, old.get(key), new.get(key)) for key in changed if detailed_key(key) not in changed
     ]
@@ -108,11 +132,17 @@ def changes(step: Step, manifest: Manifest) -> str:
 
 
 def change_of(key: str, old: Any, new: Any) -> str:
+    """Describe the change of one input. Hashes are not shown."""
     if base := detailed_key(key):
         return DETAILS[key.rpartition(".")[2]].format(base)
     if key in (*PATH_KEYS, *STAGES, "feedback"):
         return f"{key} changed"
-    return f"{key} changed from {old} to {new}".replace("None", "null")
+    return f"{key} changed from {_shown(key, old)} to {_shown(key, new)}"
+
+
+def _shown(key: str, value: Any) -> object:
+    """A setting that is missing from the inputs is null, or has its legacy value."""
+    return legacy_values().get(key, "null") if value is None else value
 
 
 def _template_inputs(key: str, names: list[str]) -> Inputs:
@@ -122,4 +152,4 @@ def _template_inputs(key: str, names: list[str]) -> Inputs:
 
 
 def _hash_of(values: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

@@ -1,15 +1,17 @@
 """From a recipe to its stages: what each one reads, its fingerprint, and whether it has to run."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import COLUMN_KEYS, PATH_KEYS
-from trueup.configs.schema import ALIGNING, STAGES, Recipe
+from trueup.configs.schema import Recipe, is_legacy_value
 from trueup.configs.scorers import CHAT, OWN_REWARD, Term, terms_of
 from trueup.configs.sources import Source
+from trueup.configs.stage_specs import DEFAULT_METHOD, SPECS, STAGES
 from trueup.data.io.sources import content_hash
 from trueup.pipeline.run.fingerprints import (
     READING,
@@ -25,41 +27,28 @@ from trueup.pipeline.run.run_folder import find_result, read_manifest, work_fold
 from trueup.stages.engine.job import PAIRS_FILE
 from trueup.stages.engine.runtime.checksums import checkpoints_in, step_of
 
-NEEDS = {
-    "pretrain": "text: set pretrain.data",
-    "sft": "chats: set sft.data",
-    "label": "a scorer: set label.scorer",
-    "reward": "pairs: set reward.data, or label.scorer to make some",
-    "ppo": "a reward: set ppo.reward, or reward.data to train one",
-    "dpo": "pairs: set dpo.data, or label.scorer to make some",
-    "grpo": "a reward: set grpo.reward, or reward.data to train one",
-    "finetune": "labelled texts: set finetune.data",
-    "translate": "sentences with their translations: set translate.data",
-}
-
-# Given a stage, a key and the names in it, it may return the key's inputs, and the names are then not read.
+# It is given a stage, a key and the names in that key. If it returns the key's inputs, they are not hashed.
 Assume = Callable[[str, str, list[str]], Inputs | None]
 
+has_input = Recipe.enables  # MOVED: call recipe.enables(stage)
 
-def has_input(recipe: Recipe, stage: str) -> bool:
-    labelled = recipe.label.scorer
-    pairs = recipe.reward.data or labelled or recipe.feedback.pairs
-    found = {
-        "pretrain": recipe.pretrain.data,
-        "sft": recipe.sft.data or recipe.feedback.chats,
-        "label": labelled,
-        "reward": pairs,
-        "ppo": recipe.ppo.reward or pairs,
-        "dpo": recipe.dpo.data or pairs,
-        "grpo": recipe.grpo.reward or recipe.ppo.reward or pairs,
-        "finetune": recipe.finetune.data,
-        "translate": recipe.translate.data,
-    }
-    return bool(found[stage]) and (stage not in ALIGNING or stage in recipe.methods)
+
+class Decision(NamedTuple):
+    result: Path | None  # a finished result to reuse, or None if the stage has to run
+    reason: str  # the stage's line in the printed plan
+
+
+@dataclass(frozen=True)
+class _OutsideInput:
+    """A key that names a model, data or a scorer for a stage to read."""
+
+    key: str
+    names: list[str]
+    hash_content: Callable[[], Inputs]
 
 
 def missing_input(stage: str) -> UserError:
-    return UserError(f"{stage} needs {NEEDS[stage]}.")
+    return UserError(f"{stage} needs {SPECS[stage].needs}.")
 
 
 def plan_steps(
@@ -75,142 +64,169 @@ def plan_steps(
     """
     steps: dict[str, Step] = {}
 
-    def step_for(stage: str) -> Step:
-        if stage in steps:
-            return steps[stage]
-        if not has_input(recipe, stage):
-            raise missing_input(stage)
-        parents = {}
-
-        def built_on(parent: str) -> Path:
-            parents[parent] = step_for(parent).fingerprint
-            return run / parent
-
-        parent = _start(recipe, stage)
-        start = str(built_on(parent)) if parent else recipe.model
-        data = recipe.data_of(stage)
-        if not data and stage in ("reward", "dpo") and recipe.label.scorer:
-            data = [Source(path=str(built_on("label") / PAIRS_FILE))]
-        scorers: dict[str, list[Term]] = {"scorer": [], "judge": []}
-        for role, (_, terms) in scorer_keys(recipe, stage).items():
-            for term in terms:
-                own = {"path": str(built_on("reward"))} if term.path == OWN_REWARD else {}
-                scorers[role].append(term.model_copy(update=own))
-
-        inputs = _settings(recipe, stage) | {READING: READING_REVISION}
-        for key, names, read in _readers(recipe, stage):
-            _check_outside(run, key, names)
-            inputs |= assume(stage, key, names) or read()
-        if judged := recipe.feedback_of(stage):
-            names = [source.path for source in judged]
-            inputs |= assume(stage, "feedback", names) or {"feedback": content_hash(judged)}
-        step = Step(stage, start, data + judged, scorers["scorer"], scorers["judge"], inputs, parents)
-        steps[stage] = adopt(step)
+    def plan(stage: str) -> Step:
+        if stage not in steps:
+            steps[stage] = adopt(_new_step(recipe, run, stage, plan, assume))
         return steps[stage]
 
     for stage in wanted:
-        step_for(stage)
+        plan(stage)
     return [steps[stage] for stage in STAGES if stage in steps]
 
 
-def outside_inputs(recipe: Recipe, stage: str) -> Inputs:
+def decide(step: Step, run: Path, other: Path | None) -> Decision:
+    """Whether the step can reuse a result of this run, or of the `other` run that `--from` names."""
+    if result := find_result(run, step.stage, step.fingerprint):
+        is_current = result == run / step.stage
+        return Decision(result, "skip: up to date" if is_current else "skip: restored from .history")
+    if other and (result := find_result(other, step.stage, step.fingerprint)):
+        return Decision(result, f"skip: copied from {other}")
+    if checkpoints := checkpoints_in(work_folder(run, step.stage, step.fingerprint)):
+        return Decision(None, f"run: going on from step {step_of(checkpoints[-1]):,}")
+    if step.outdated:
+        return Decision(None, f"run: {step.outdated}")
+    manifest = read_manifest(run / step.stage) or (other and read_manifest(other / step.stage))
+    return Decision(None, f"run: {changes(step, manifest)}" if manifest else "run: no result yet")
+
+
+def hash_outside_inputs(recipe: Recipe, stage: str) -> Inputs:
     """The hashes of the models, data and scorers that a stage's keys name, as they are now."""
     inputs: Inputs = {}
-    for _, _, read in _readers(recipe, stage):
-        inputs |= read()
+    for outside in _outside_inputs(recipe, stage):
+        inputs |= outside.hash_content()
     return inputs
 
 
-def _readers(recipe: Recipe, stage: str) -> list[tuple[str, list[str], Callable[[], Inputs]]]:
-    """Each key that names something for the stage to read, its names, and a function that hashes them."""
-    readers: list[tuple[str, list[str], Callable[[], Inputs]]] = []
-    if recipe.model and not _start(recipe, stage):
-        readers.append(("model", [recipe.model], partial(model_inputs, "model", recipe.model)))
-    for key, sources in data_keys(recipe, stage).items():
-        readers.append((key, [source.path for source in sources], partial(data_inputs, key, sources)))
-    for role, (key, terms) in scorer_keys(recipe, stage).items():
-        is_default = role == "scorer" and terms == [Term(path=OWN_REWARD)]  # which shows in the parents
-        if terms and not is_default:
-            readers.append((key, [term.path for term in terms], partial(scorer_inputs, key, terms)))
-    return readers
-
-
-def _check_outside(run: Path, key: str, names: list[str]) -> None:
-    for name in names:
-        if any(Path(name.removeprefix(CHAT)).is_relative_to(run / stage) for stage in STAGES):
-            raise UserError(
-                f"{key} is inside a stage of {run}, which a rerun replaces. Choose another --out."
-            )
-
-
-def _start(recipe: Recipe, stage: str) -> str | None:
-    """The stage whose model this one starts from, if that is not `model` or a new one."""
-    if stage == "translate":
-        return None
-    earlier = [name for name in ("pretrain", "sft") if STAGES.index(name) < STAGES.index(stage)]
-    trained = [name for name in earlier if has_input(recipe, name)]
-    if stage != "pretrain" and not trained and not recipe.model:
-        raise UserError(
-            f"{stage} needs a model to start from: set model= to a hub name or folder, or pretrain.data."
-        )
-    return trained[-1] if trained else None
+def learns_from_labels(recipe: Recipe, stage: str) -> bool:
+    """Whether the stage's data is the pairs that the label stage writes."""
+    needs_pairs = SPECS[stage].data_kind == "preference" and not recipe.data_of(stage)
+    return needs_pairs and recipe.enables("label")
 
 
 def data_keys(recipe: Recipe, stage: str) -> dict[str, list[Source]]:
-    """The files that the stage reads, by key. With no pairs here, it reads the run's labels."""
-    data = {f"{stage}.data": recipe.data_of(stage)}
-    if stage in ("label", *ALIGNING) and not recipe.prompts_of(stage):
+    """The sources that the stage reads, by key. The label stage's pairs are not among them."""
+    spec = SPECS[stage]
+    if (spec.aligning or spec.data_kind == "prompts") and not recipe.prompts_of(stage):
         raise UserError(f"{stage} needs prompts: set {stage}.data.")
+    data = {f"{stage}.data": recipe.data_of(stage)}
     if stage == "pretrain":
         data["pretrain.exclude"] = recipe.pretrain.excluded
-    if stage in ALIGNING:
+    if spec.aligning:
         data[f"{stage}.pretrain_data"] = recipe.mixed_text_of(stage)
-    if stage == "dpo":
-        data["ppo.data"] = recipe.prompts_of(stage)
+    if spec.aligning and not spec.on_policy:
+        data[f"{DEFAULT_METHOD}.data"] = recipe.prompts_of(stage)
     return {key: sources for key, sources in data.items() if sources}
 
 
 def scorer_keys(recipe: Recipe, stage: str) -> dict[str, tuple[str, list[Term]]]:
-    """By role, the key and what it names."""
+    """For each role that the stage has, "scorer" or "judge", its key and the scorers in that key."""
     if stage == "label":
-        if any(term.path == OWN_REWARD for term in terms_of(recipe.label.scorer)):
+        terms = terms_of(recipe.label.scorer)
+        if any(term.path == OWN_REWARD for term in terms):
             raise UserError(
                 f"label.scorer cannot be {OWN_REWARD}, which learns from the labels. Name another."
             )
-        return {"scorer": ("label.scorer", terms_of(recipe.label.scorer))}
-    if stage not in ALIGNING:
+        return {"scorer": ("label.scorer", terms)}
+    if not SPECS[stage].aligning:
         return {}
     config = recipe.keys_of(stage)
-    reward = config.reward or (OWN_REWARD if has_input(recipe, "reward") else None)
+    default_reward = OWN_REWARD if recipe.enables("reward") else None
     return {
-        "scorer": (f"{stage}.reward", terms_of(reward)),
+        "scorer": (f"{stage}.reward", terms_of(config.reward or default_reward)),
         "judge": (f"{stage}.judge", terms_of(config.judge or recipe.label.scorer)),
     }
 
 
-def _settings(recipe: Recipe, stage: str) -> dict[str, Any]:
-    """The keys that shape a stage's result. Sources count by their content, and the device not at all."""
-    own = {f"{stage}.{key}": value for key, value in recipe.keys_of(stage).model_dump().items()}
-    settings = {"seed": recipe.seed, "held_out": recipe.held_out, "precision": recipe.precision}
-    settings |= {
-        key: value
-        for key, value in own.items()
-        if value is not None and key not in (*PATH_KEYS, *COLUMN_KEYS)
-    }
-    if settings.get(f"{stage}.lora", stage in ("sft", "reward", "finetune") and recipe.model):
+def _new_step(
+    recipe: Recipe, run: Path, stage: str, plan_parent: Callable[[str], Step], assume: Assume
+) -> Step:
+    if not recipe.enables(stage):
+        raise missing_input(stage)
+    parents = {}
+
+    def add_parent(parent: str) -> Path:
+        """Record that the stage is built on `parent`, and return the folder of that stage's result."""
+        parents[parent] = plan_parent(parent).fingerprint
+        return run / parent
+
+    starting_stage = _starting_stage(recipe, stage)
+    start = str(add_parent(starting_stage)) if starting_stage else recipe.model
+
+    data = recipe.data_of(stage)
+    if learns_from_labels(recipe, stage):
+        data = [Source(path=str(add_parent("label") / PAIRS_FILE))]
+    data += recipe.feedback_of(stage)
+
+    scorers: dict[str, list[Term]] = {"scorer": [], "judge": []}
+    for role, (_, terms) in scorer_keys(recipe, stage).items():
+        for term in terms:
+            path = str(add_parent("reward")) if term.path == OWN_REWARD else term.path
+            scorers[role].append(term.model_copy(update={"path": path}))
+
+    inputs = _fingerprint_inputs(recipe, run, stage, assume)
+    return Step(stage, start, data, scorers["scorer"], scorers["judge"], inputs, parents)
+
+
+def _starting_stage(recipe: Recipe, stage: str) -> str | None:
+    """The stage whose model this one starts from. It is None if that is `model` or a new model."""
+    candidates = SPECS[stage].starts_from
+    for candidate in candidates:
+        if recipe.enables(candidate):
+            return candidate
+    if candidates and not recipe.model:
+        raise UserError(
+            f"{stage} needs a model to start from: set model= to a hub name or folder, or pretrain.data."
+        )
+    return None
+
+
+def _fingerprint_inputs(recipe: Recipe, run: Path, stage: str, assume: Assume) -> Inputs:
+    inputs = _settings(recipe, stage) | {READING: READING_REVISION}
+    for outside in _outside_inputs(recipe, stage):
+        _check_outside_stages(run, outside)
+        inputs |= assume(stage, outside.key, outside.names) or outside.hash_content()
+    if feedback := recipe.feedback_of(stage):
+        names = [source.path for source in feedback]
+        inputs |= assume(stage, "feedback", names) or {"feedback": content_hash(feedback)}
+    return inputs
+
+
+def _settings(recipe: Recipe, stage: str) -> Inputs:
+    """The settings that shape a stage's result. Sources count by their content, and the device not at all."""
+    settings: Inputs = {"seed": recipe.seed, "held_out": recipe.held_out, "precision": recipe.precision}
+    config = recipe.keys_of(stage)
+    for name, value in config:
+        key = f"{stage}.{name}"
+        if value is None or is_legacy_value(key, value) or key in (*PATH_KEYS, *COLUMN_KEYS):
+            continue
+        settings[key] = value
+    lora = getattr(config, "lora", False)
+    # With `lora` null, a given model gets adapters if it turns out to be large.
+    if lora or (lora is None and recipe.model):
         settings["lora.rank"] = recipe.lora.rank
     return settings
 
 
-def decide(step: Step, run: Path, other: Path | None) -> tuple[Path | None, str]:
-    """A finished result that serves for the step, if there is one, and what to tell the user."""
-    if found := find_result(run, step.stage, step.fingerprint):
-        return found, "skip: up to date" if found == run / step.stage else "skip: restored from .history"
-    if other and (found := find_result(other, step.stage, step.fingerprint)):
-        return found, f"skip: copied from {other}"
-    if saved := checkpoints_in(work_folder(run, step.stage, step.fingerprint)):
-        return None, f"run: going on from step {step_of(saved[-1]):,}"
-    if step.outdated:
-        return None, f"run: {step.outdated}"
-    manifest = read_manifest(run / step.stage) or (other and read_manifest(other / step.stage))
-    return None, f"run: {changes(step, manifest) if manifest else 'no result yet'}"
+def _outside_inputs(recipe: Recipe, stage: str) -> list[_OutsideInput]:
+    inputs = []
+    if recipe.model and not _starting_stage(recipe, stage):
+        inputs.append(_OutsideInput("model", [recipe.model], partial(model_inputs, "model", recipe.model)))
+    for key, sources in data_keys(recipe, stage).items():
+        names = [source.path for source in sources]
+        inputs.append(_OutsideInput(key, names, partial(data_inputs, key, sources)))
+    for role, (key, terms) in scorer_keys(recipe, stage).items():
+        # The default reward, which is the run's reward model alone, is covered by the step's parents.
+        is_default = role == "scorer" and terms == [Term(path=OWN_REWARD)]
+        if terms and not is_default:
+            names = [term.path for term in terms]
+            inputs.append(_OutsideInput(key, names, partial(scorer_inputs, key, terms)))
+    return inputs
+
+
+def _check_outside_stages(run: Path, outside: _OutsideInput) -> None:
+    for name in outside.names:
+        path = Path(name.removeprefix(CHAT))
+        if any(path.is_relative_to(run / stage) for stage in STAGES):
+            raise UserError(
+                f"{outside.key} is inside a stage of {run}, which a rerun replaces. Choose another --out."
+            )

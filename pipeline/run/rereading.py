@@ -1,4 +1,4 @@
-"""Whether this release reads a stage's input otherwise than release 0.3 and earlier did."""
+"""Whether this release reads a stage's input differently from release 0.3 and earlier."""
 
 import copy
 from collections import Counter
@@ -7,13 +7,14 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.files import open_text
-from trueup.configs.schema import STANDALONE, Recipe
+from trueup.configs.schema import Recipe
 from trueup.configs.scorers import split_function, terms_of
 from trueup.configs.sources import Source
+from trueup.configs.stage_specs import SPECS
 from trueup.data.chat.reasoning import teaches_reasoning
 from trueup.data.corpus.documents import read_documents
 from trueup.data.formats.labelled import read_labelled_texts
-from trueup.data.formats.load import LOW_SCORE, STAGE_KINDS, read_examples
+from trueup.data.formats.load import LOW_SCORE, read_examples
 from trueup.data.formats.messages import WEIGHT_ZERO
 from trueup.data.formats.parse import CONTRADICTED, PREFILL_LEFT_OUT
 from trueup.data.io.records import ReadStats
@@ -34,7 +35,8 @@ lazy from trueup.stages.engine.training import chat_setup
 _EARLIER_ENCODINGS = ("utf-8", "utf-16", "cp949", "cp1252")
 # These notes are new, but the text that they are about is read as it was.
 _UNCHANGED_NOTES = (WEIGHT_ZERO, PREFILL_LEFT_OUT)
-_CHATS_OF_A_KIND = 50  # that are rendered both ways
+# This many chats of each shape are rendered both as now and as earlier releases did.
+_CHATS_PER_SHAPE = 50
 
 
 def reading_change(
@@ -45,15 +47,15 @@ def reading_change(
         if change := _encoding_change(data):
             return change
         stats = ReadStats()
-        if stage not in STAGE_KINDS:
+        kind = SPECS[stage].example_kind
+        if not kind:
             _read_workbooks(stage, data, stats)
             return _record_change(stats, manifest)
-        examples = read_examples(data, STAGE_KINDS[stage], stats)[0]
-        return (
-            _record_change(stats, manifest)
-            or _drawing_change(recipe, stage, manifest, examples)
-            or (_template_change(recipe, stage, model_folder(start), examples) if start else None)
-        )
+        examples = read_examples(data, kind, stats)[0]
+        change = _record_change(stats, manifest) or _selection_change(recipe, stage, manifest, examples)
+        if not change and start:
+            return _template_change(recipe, stage, model_folder(start), examples)
+        return change
     except UserError:  # the stage reads it again, and then gives the cause
         return "its input is no longer accepted as it is"
 
@@ -70,41 +72,47 @@ def _encoding_change(data: list[Source]) -> str | None:
 
 
 def _read_workbooks(stage: str, data: list[Source], stats: ReadStats) -> None:
-    """Of corpora and labelled texts, nothing else has changed, and a corpus may take hours to read."""
+    """Count the changes in Excel files. In corpora and labelled texts, only those are read differently.
+
+    The other files are left unread, because a corpus may take hours.
+    """
     for path, source in files_of(data):
-        workbook = [source.model_copy(update={"path": str(path)})] if suffix(path) == ".xlsx" else []
-        if workbook and stage in STANDALONE:
-            read_labelled_texts(workbook, stats, labelled=stage == "finetune")
-        elif workbook:
+        if suffix(path) != ".xlsx":
+            continue
+        workbook = [source.model_copy(update={"path": str(path)})]
+        if SPECS[stage].standalone:
+            read_labelled_texts(workbook, stats, labelled=SPECS[stage].data_kind == "finetune")
+        else:
             list(read_documents(workbook, stats))
 
 
 def _record_change(stats: ReadStats, manifest: Manifest) -> str | None:
-    for note, count in (+stats.notes).items():
-        if note not in _UNCHANGED_NOTES:
+    for note, count in stats.notes.items():
+        if count > 0 and note not in _UNCHANGED_NOTES:
             return f"its data is now read differently ({count:,} {note})"
     for reason in (LOW_SCORE, CONTRADICTED, "tied"):
-        if (count := stats.dropped[reason] - manifest.get("data", {}).get(reason, 0)) > 0:
+        count = stats.dropped[reason] - manifest.get("data", {}).get(reason, 0)
+        if count > 0:
             return f"its data is now read differently ({count:,} {reason} are left out)"
     return None
 
 
-def _drawing_change(recipe: Recipe, stage: str, manifest: Manifest, examples: list[Example]) -> str | None:
+def _selection_change(recipe: Recipe, stage: str, manifest: Manifest, examples: list[Example]) -> str | None:
     """A finished stage keeps the split that it had. An unfinished one cannot go on with other records."""
     if "metrics" not in manifest:
         promptless = [example for example in examples if not question_of(example.prompt)]
-        redivided = split_train_held_out(promptless, recipe.held_out) != split_pairs(
-            promptless, recipe.held_out, Counter()
-        )
-        if redivided or any(example.few_shot_turns for example in examples):
+        old_split = split_train_held_out(promptless, recipe.held_out)
+        new_split = split_pairs(promptless, recipe.held_out, Counter())
+        if old_split != new_split or any(example.few_shot_turns for example in examples):
             return "its data is now split differently"
-    if STAGE_KINDS[stage] != "prompts":
+    if SPECS[stage].data_kind != "prompts":
         return None
     records = {(prompt_key(example.prompt), repr(example.record)) for example in examples}
     if len(records) == len({prompt for prompt, _ in records}):
         return None
     scoring = recipe.label.scorer if stage == "label" else recipe.keys_of(stage).reward
-    if any(split_function(t.path) and load_function(t.path).takes_record for t in terms_of(scoring)):
+    functions = [term.path for term in terms_of(scoring) if split_function(term.path)]
+    if any(load_function(function).takes_record for function in functions):
         return "each record of a repeated prompt now reaches the scorer"
     return None
 
@@ -113,61 +121,71 @@ def _template_change(recipe: Recipe, stage: str, start: Path, examples: list[Exa
     """Earlier releases trained on a whole chat as the template renders it, with special tokens as text."""
     _, tokenizer = load_config_and_tokenizer(start)
     ships_template = has_chat_template(tokenizer)
-    codec = codec_for_training(
-        tokenizer, chats=stage == "sft", thinks=stage in ("sft", "dpo") and teaches_reasoning(examples)
-    )
+    thinks = SPECS[stage].learns_answers and teaches_reasoning(examples)
+    codec = codec_for_training(tokenizer, chats=stage == "sft", thinks=thinks)
     stock = copy.deepcopy(tokenizer)
     if stage == "sft" and not ships_template:
         add_chat_template(stock)
-    if name := _users_token(codec, examples):
+    if name := _added_token_in(codec, examples):
         return f"the added token {name} is no longer spelled out"
-    sample = _some_of_each_kind(examples)
+    sample = _some_of_each_shape(examples)
     if codec.is_chat and not all(_renders_as_stock(codec, stock, stage, example) for example in sample):
         return "its chats are now rendered as at inference"
     if stage == "sft" and ships_template and recipe.sft.lora is not False:
-        chats = [own.ids for example in sample for own in codec.encode_chat(example, 2048)]
+        chats = [sequence.ids for example in sample for sequence in codec.encode_chat(example, 2048)]
         if chat_setup.preferred_stop_token(open_policy(start), chats) is not None:
             return "the model's untrained end-of-turn token is now trained"
     return None
 
 
-def _users_token(codec: ChatCodec, examples: list[Example]) -> str | None:
-    """A special token in the examples' texts that is no turn token."""
+def _added_token_in(codec: ChatCodec, examples: list[Example]) -> str | None:
+    """A special token that the examples spell out and that is not one of the template's turn tokens."""
     added = codec.tokenizer.added_tokens_decoder
     markup = markup_tokens(codec.tokenizer)
     names = [
         name for token, name in markup.items() if added[token].special and token not in codec.turn_tokens
     ]
-    texts = (text for e in examples for text in (*(turn["content"] for turn in e.prompt), *e.answers))
+    texts = (text for example in examples for text in _texts_of(example))
     tagged = "\n".join(text for text in texts if "<" in text or "[" in text)
     return next((name for name in names if name in tagged), None)
 
 
-def _some_of_each_kind(examples: list[Example]) -> list[Example]:
-    """Templates go by the order of the roles, and by whether a chat has reasoning or tools."""
-    seen, sample = Counter[Any](), []
+def _texts_of(example: Example) -> list[str]:
+    return [*(turn["content"] for turn in example.prompt), *example.answers]
+
+
+def _some_of_each_shape(examples: list[Example]) -> list[Example]:
+    """A template's output depends on the order of the roles, and on any reasoning or tools in the chat."""
+    counts: Counter[object] = Counter()
+    sample = []
     for example in examples:
-        text = "".join([*(turn["content"] for turn in example.prompt), *example.answers])
-        kind = (tuple(turn["role"] for turn in example.prompt[:4]), "</think>" in text, "<tool" in text)
-        seen[kind] += 1
-        if seen[kind] <= _CHATS_OF_A_KIND:
+        text = "".join(_texts_of(example))
+        roles = tuple(turn["role"] for turn in example.prompt[:4])
+        shape = (roles, "</think>" in text, "<tool" in text)
+        counts[shape] += 1
+        if counts[shape] <= _CHATS_PER_SHAPE:
             sample.append(example)
     return sample
 
 
 def _renders_as_stock(codec: ChatCodec, stock: Any, stage: str, example: Example) -> bool:
-    def is_start_of(ids: Any, turns: Any, *, cue: bool) -> bool:
+    """Whether the codec's tokens spell what the stock tokenizer's `apply_chat_template` does."""
+
+    def is_start_of(token_ids: Any, turns: Any, *, cue: bool) -> bool:
         try:
             text = stock.apply_chat_template(turns, tokenize=False, add_generation_prompt=cue)
         except RENDER_ERRORS:
             return False
-        # Both through the tokenizer, which may normalise the text. Tokens may differ in the space between.
-        theirs = "".join(stock.decode(stock(text, add_special_tokens=False)["input_ids"]).split())
-        return theirs.startswith("".join(stock.decode(ids).split()))
+        # Both sides go through the tokenizer, which may normalise the text. White space is ignored, because
+        # it may be decoded differently between tokens.
+        stock_ids = stock(text, add_special_tokens=False)["input_ids"]
+        stock_text = "".join(stock.decode(stock_ids).split())
+        return stock_text.startswith("".join(stock.decode(token_ids).split()))
 
-    if STAGE_KINDS[stage] == "prompts":
+    if SPECS[stage].data_kind == "prompts":
         return is_start_of(codec.encode_prompt(example.prompt), example.prompt, cue=True)
-    sequences = (codec.encode_chat if stage == "sft" else codec.encode)(example, 1 << 30)
+    encode = codec.encode_chat if stage == "sft" else codec.encode
+    sequences = encode(example, 1 << 30)
     return len(sequences) == len(example.answers) and all(
         is_start_of(sequence.ids, with_answer(example.prompt, answer), cue=False)
         for sequence, answer in zip(sequences, example.answers, strict=True)

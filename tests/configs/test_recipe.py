@@ -1,8 +1,10 @@
 import pytest
+import tiny
 
+from trueup.configs import key_reference
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import build_recipe, parse_overrides, read_settings, save_recipe
-from trueup.configs.schema import describe_keys
+from trueup.configs.schema import describe_keys, legacy_values
 
 
 def test_overrides_get_their_keys_types_and_null_restores_the_default():
@@ -21,6 +23,8 @@ def test_overrides_get_their_keys_types_and_null_restores_the_default():
         (["sft.steps"], "key=value"),
         (["ppo.samples_per_prompt=5"], "ppo: batch_size must be a multiple"),
         (["model=a/b", "pretrain.size=4"], "one or the other"),
+        (["model=a/b", "pretrain.architecture=modern"], "one or the other"),
+        (["align=ppo,sft"], r"align\.1: .*'ppo', 'dpo'"),
     ],
 )
 def test_a_bad_setting_is_named(arguments, message):
@@ -59,6 +63,40 @@ def test_a_link_to_data_keeps_the_extension_that_tells_its_format(tmp_path):
 
 def test_every_key_says_what_it_means():
     assert all(meaning for _, meaning in describe_keys().values())
+
+
+def test_the_reference_of_keys_is_up_to_date():
+    page = (tiny.ROOT / "docs" / "keys.md").read_text(encoding="utf-8")
+    assert page == key_reference.reference_page(), f"Regenerate it with: {key_reference.COMMAND}"
+
+
+def test_legacy_values_never_change():
+    """Run folders depend on these. A key may be added, and a default may change."""
+    released = {
+        "pretrain.lora": False,
+        "pretrain.deduplicate": True,
+        "pretrain.architecture": "modern",
+        "reward.epochs": 1.0,
+        "dpo.epochs": 1.0,
+        "translate.learning_rate": 0.01,
+    }
+    for method in ("ppo", "dpo", "grpo"):
+        released |= {f"{method}.guard": True, f"{method}.best_of": 4}
+    assert legacy_values().items() >= released.items()
+
+
+def test_null_gives_a_key_its_real_default():
+    recipe = build_recipe(parse_overrides([f"{key}=null" for key in describe_keys()]))
+    assert recipe == build_recipe({})
+    assert recipe.pretrain.architecture == "modern"
+    assert recipe.ppo.guard is True
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": "org/name"}])
+def test_the_default_architecture_in_a_saved_recipe_does_not_rule_out_a_model(tmp_path, settings):
+    save_recipe(build_recipe(settings), tmp_path)
+    saved = read_settings(tmp_path / "recipe.yaml")
+    assert build_recipe(saved | {"model": "org/other"}).model == "org/other"
 
 
 def test_a_recipe_reads_as_people_type_it(tmp_path):

@@ -1,14 +1,21 @@
 """The Python API, `init`, best-of-n chat and the built-in recipes."""
 
+import logging
+import random
 import re
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import tiny
+import torch
+import transformers
 
 import trueup
 from trueup.configs.recipe import BUILT_IN, build_recipe, read_settings
-from trueup.configs.schema import STAGES
 from trueup.configs.sources import hub_dataset
+from trueup.configs.stage_specs import STAGES
 
 
 def test_python_runs_a_recipe_and_scores_with_its_result(chain, files, tmp_path):
@@ -22,6 +29,37 @@ def test_python_runs_a_recipe_and_scores_with_its_result(chain, files, tmp_path)
     assert trueup.score(tmp_path, files / "pairs.jsonl")[0] == pytest.approx(scores, abs=1e-4)
     both = [tmp_path, {"path": f"{files}/rewards.py:constant", "weight": 2}]
     assert trueup.score(both, chats) == pytest.approx([score + 6 for score in scores])
+
+
+def test_python_leaves_the_callers_generators_and_loggers_as_they_were(files, tmp_path):
+    def seed():
+        random.seed(5)
+        np.random.seed(5)
+        torch.manual_seed(5)
+
+    def draw():
+        return random.random(), np.random.random(), torch.rand(1).item()
+
+    seed()
+    expected = draw()
+    settings = {"model": tiny.save(tmp_path / "model"), "ppo.data": files / "few.jsonl", "ppo.steps": 1}
+    settings |= {"ppo.reward": f"{files}/rewards.py:noisy", "ppo.batch_size": 4, "ppo.max_new_tokens": 4}
+    seed()
+    transformers.logging.set_verbosity_info()
+    transformers.logging.enable_progress_bar()
+    try:
+        assert list(trueup.run(None, settings, out=tmp_path / "run")) == ["ppo"]
+        assert transformers.logging.get_verbosity() == logging.INFO
+        assert transformers.logging.is_progress_bar_enabled()
+    finally:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+    assert draw() == expected
+
+
+def test_python_skips_a_finished_run_without_torch(run):
+    program = "import sys, trueup; assert trueup.run(out=sys.argv[1]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-P", "-c", program, run], check=True)
 
 
 def test_python_gets_the_commands_errors(files, tmp_path):
@@ -49,16 +87,18 @@ def test_chat_shows_the_best_of_n(chain, files, capsys):
 
 def test_init_puts_each_file_in_its_stage_and_overwrites_nothing(files, tmp_path):
     prompts = tiny.write_jsonl(tmp_path / "질문: #1.jsonl", [{"prompt": c["prompt"]} for c in tiny.chats()])
-    own = {
+    data = {
         "pretrain": files / "text.txt",
         "sft": files / "chats.jsonl",
         "reward": files / "pairs.jsonl",
         "ppo": prompts,
     }
     target = tmp_path / "mine.yaml"
-    assert tiny.trueup("init", *own.values(), "--to", target) == 0
+    assert tiny.trueup("init", *data.values(), "--to", target) == 0
     recipe, text = build_recipe(read_settings(target)), target.read_text(encoding="utf-8")
-    assert {stage: getattr(recipe, stage).data for stage in own} == {s: str(path) for s, path in own.items()}
+    assert {stage: getattr(recipe, stage).data for stage in data} == {
+        s: str(path) for s, path in data.items()
+    }
     assert recipe.model is None and tiny.trueup("run", target, "--dry-run", "--out", tmp_path / "run") == 0
     assert tiny.trueup("init", "--to", target) == 2 and target.read_text(encoding="utf-8") == text
 

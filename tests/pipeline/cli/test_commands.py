@@ -59,7 +59,16 @@ def test_a_stages_help_lists_its_own_keys(capsys):
     assert "ppo.clip=0.2" in shown and "lora.rank=16" in shown and "sft.steps" not in shown
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["inspect", "{run}"], ["run", "--out", "{run}"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["ppo", "--help"],
+        ["inspect", "{run}"],
+        ["run", "--out", "{run}"],
+        ["ppo", "--out", "{run}"],
+    ],
+)
 def test_light_commands_import_no_torch_and_need_no_utf8_locale(chain, arguments):
     command = [
         sys.executable,
@@ -72,6 +81,8 @@ def test_light_commands_import_no_torch_and_need_no_utf8_locale(chain, arguments
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     imports = subprocess.run(command, capture_output=True, check=True, env=environment).stderr.decode()
     assert " typer\n" in imports and " torch\n" not in imports and " transformers\n" not in imports
+    if arguments == ["--help"]:
+        assert " pydantic\n" not in imports
 
 
 def test_the_wheel_holds_every_module_and_recipe_in_one_package(tmp_path):

@@ -39,8 +39,8 @@ def sft_command(inputs):
 
 
 def ppo_command(inputs):
-    own = [f"ppo.data={inputs}/prompts.jsonl", f"ppo.reward={inputs}/scorer.py:score", *QUICK_PPO]
-    return [*sft_command(inputs), *own]
+    settings = [f"ppo.data={inputs}/prompts.jsonl", f"ppo.reward={inputs}/scorer.py:score", *QUICK_PPO]
+    return [*sft_command(inputs), *settings]
 
 
 def append(path, text="\n"):

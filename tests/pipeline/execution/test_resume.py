@@ -14,7 +14,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from trueup.configs.schema import CHAIN
+from trueup.configs.stage_specs import CHAIN
 from trueup.stages import sft
 from trueup.stages.engine.runtime import checksums
 
@@ -102,8 +102,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(stopped_sft, u
     content[-2] ^= 1
     path.write_bytes(content)
     assert tiny.trueup("sft", "--out", stopped_sft) == 0
-    said = capsys.readouterr().err
-    assert f"{path} does not match its hash" in said and "from checkpoint-00000004" in said
+    printed = capsys.readouterr().err
+    assert f"{path} does not match its hash" in printed and "from checkpoint-00000004" in printed
     assert tiny.outcome(stopped_sft / "sft") == tiny.outcome(unbroken / "sft")
 
 

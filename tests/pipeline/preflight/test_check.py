@@ -91,11 +91,11 @@ def test_a_dry_run_estimates_every_stage_and_writes_nothing(files, chain, tmp_pa
 
 def test_a_stage_trains_on_a_weighted_list_of_sources(files, tmp_path):
     (tmp_path / "a.csv").write_text("Frage;Antwort\nWo?;Hier\nkaputt;x;y\n", encoding="utf-8")
-    own = f"{{path: {tmp_path}/a.csv, weight: 5, skip_malformed: true, "
-    own += "columns: {prompt: Frage, answer: Antwort}}"
+    table = f"{{path: {tmp_path}/a.csv, weight: 5, skip_malformed: true, "
+    table += "columns: {prompt: Frage, answer: Antwort}}"
     settings = (
         f"model={tiny.save(tmp_path / 'model')}",
-        f"sft.data=[{files}/chats.jsonl, {own}]",
+        f"sft.data=[{files}/chats.jsonl, {table}]",
         "sft.steps=1",
     )
     assert tiny.trueup("sft", *settings, "held_out=0", "--out", tmp_path / "run") == 0

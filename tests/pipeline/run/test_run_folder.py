@@ -47,7 +47,12 @@ def test_a_command_that_fails_on_its_overrides_leaves_the_recipe_and_results(old
     )
     assert tiny.trueup("run", "--out", old) == 0
     recipe, results = (old / "recipe.yaml").read_bytes(), finished_stages(old)
-    assert tiny.trueup("run", *(own.format(files=files, fussy=fussy) for own in overrides), "--out", old) == 2
+    assert (
+        tiny.trueup(
+            "run", *(override.format(files=files, fussy=fussy) for override in overrides), "--out", old
+        )
+        == 2
+    )
     assert "Not saved in recipe.yaml: " in capsys.readouterr().err
     assert (old / "recipe.yaml").read_bytes() == recipe
     assert finished_stages(old) == results
@@ -84,19 +89,19 @@ def test_clean_deletes_nothing_through_a_link(tmp_path, link, capsys):
 
 def test_files_and_folders_get_their_mode_from_the_umask(old, tmp_path):
     (old / "sft" / "model.safetensors").chmod(0o600)
-    made = tmp_path / "made"
+    outputs = tmp_path / "outputs"
     umask = os.umask(0o027)
     try:
-        assert tiny.stopped(1, "run", "ppo.steps=2", "--from", old, "--out", made / "run") == 143
-        (checkpoint,) = (made / "run").glob(".work/*/checkpoint-*")
-        assert tiny.trueup("export", checkpoint, "--format", "hf", "--to", made / "hf") == 0
+        assert tiny.stopped(1, "run", "ppo.steps=2", "--from", old, "--out", outputs / "run") == 143
+        (checkpoint,) = (outputs / "run").glob(".work/*/checkpoint-*")
+        assert tiny.trueup("export", checkpoint, "--format", "hf", "--to", outputs / "hf") == 0
         assert {path.stat().st_mode & 0o777 for path in checkpoint.iterdir()} == {0o640}
-        assert tiny.trueup("run", "--out", made / "run") == 0
+        assert tiny.trueup("run", "--out", outputs / "run") == 0
     finally:
         os.umask(umask)
-    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in made.rglob("*")}
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in outputs.rglob("*")}
     assert modes == {(True, 0o750), (False, 0o640)}
-    adapter = json.loads((made / "run" / "ppo" / "adapter" / "adapter_config.json").read_bytes())
+    adapter = json.loads((outputs / "run" / "ppo" / "adapter" / "adapter_config.json").read_bytes())
     assert adapter["base_model_name_or_path"] == "sft"
 
 

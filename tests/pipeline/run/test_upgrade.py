@@ -1,5 +1,7 @@
 """Run folders of earlier releases, whose fingerprints have fewer inputs."""
 
+import hashlib
+import json
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -88,6 +90,49 @@ def test_after_adoption_an_edited_import_reruns_an_old_stage(old, monkeypatch):
         assert decisions(old)["label"] == "run: a module that label.scorer imports changed"
         assert survey(old / "label")[0].state == "stale: a module that label.scorer imports changed"
     assert decisions(old) == SKIPPED
+
+
+def test_an_old_result_whose_user_had_set_a_key_to_its_legacy_value_is_reused(old):
+    # This is how releases before 0.4 recorded a run with these two settings.
+    manifest = tiny.manifest(old / "ppo")
+    manifest["inputs"] |= {"ppo.guard": True, "ppo.best_of": 4}
+    content = json.dumps(["ppo", manifest["inputs"], manifest["parents"]], sort_keys=True)
+    manifest["fingerprint"] = hashlib.sha256(content.encode()).hexdigest()
+    (old / "ppo" / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
+
+    assert decisions(old, "ppo.guard=true", "ppo.best_of=4") == SKIPPED
+    assert decisions(old) == SKIPPED
+    assert {item.state for item in survey(old)} == {"finished"}
+    assert decisions(old, "ppo.guard=false")["ppo"] == "run: ppo.guard changed from True to False"
+    shelve(old, "ppo")
+    assert decisions(old)["ppo"] == "skip: restored from .history"
+
+
+def test_results_and_checkpoints_of_release_0_4_with_such_keys_are_reused(old, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        # Release 0.4 counted every key that the user had set.
+        patch.setattr("trueup.pipeline.run.plan.is_legacy_value", lambda key, _: key.startswith("pretrain."))
+        assert tiny.trueup("reward", "reward.epochs=1", "reward.steps=3", "--out", old) == 0
+        assert tiny.stopped(1, "ppo", "ppo.guard=true", "ppo.steps=2", "--out", old) == 143
+    reward = tiny.manifest(old / "reward")
+    assert reward["inputs"]["reward.epochs"] == 1
+
+    capsys.readouterr()
+    assert tiny.trueup("run", "--out", old) == 0
+    assert "going on from step" in capsys.readouterr().err
+    assert tiny.manifest(old / "reward") == reward
+    assert decisions(old) == SKIPPED
+    assert tiny.trueup("run", "--from", old, "--out", tmp_path / "copy") == 0
+    assert finished_stages(tmp_path / "copy") == finished_stages(old)
+
+
+def test_a_null_in_an_old_manifest_reads_as_the_value_that_was_used(old):
+    manifest = tiny.manifest(old / "pretrain")
+    manifest["config"] |= {"deduplicate": None, "architecture": None}
+    (old / "pretrain" / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
+    config = finished_stages(old)["pretrain"]["config"]
+    assert config["deduplicate"] is True
+    assert config["architecture"] is None  # it continued a given model
 
 
 def test_nothing_new_is_trained_under_an_old_fingerprint(old):
