@@ -7,7 +7,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # every model in these tests is made on the 
 import pytest
 import tiny
 import torch
-from playwright.sync_api import sync_playwright
+from filelock import FileLock
+lazy from playwright.sync_api import sync_playwright
 
 # The tests' tolerances are those of fp32 on a CPU, whatever else the machine has.
 torch.cuda.is_available = torch.backends.mps.is_available = lambda: False
@@ -27,8 +28,32 @@ def no_reports(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
+def shared_folder(tmp_path_factory):
+    """`shared_folder(name, fill)` is a folder that the first xdist worker to ask fills for all of them."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def get(name, fill):
+        folder = root / name
+        filled = root / f"{name}.filled"
+        with FileLock(root / f"{name}.lock"):
+            if not filled.exists():
+                folder.mkdir(exist_ok=True)
+                fill(folder)
+                filled.touch()
+        return folder
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def files(shared_folder):
+    """Data, reward functions and recipes. No test may change them."""
+    return shared_folder("files", write_files)
+
+
+def write_files(folder):
     # Without the test prompts: one that the corpus quotes is left out of the verdict.
     text = "\n<|endoftext|>\n".join(
         chat["completion"] if tiny.is_test_prompt(chat["prompt"]) else " ".join(chat.values())
@@ -50,7 +75,7 @@ def files(tmp_path_factory):
         "def korean(conversations):\n"
         "    return [1 - score for score in english(conversations)]\n"
         "def bonus(conversations, record):\n"
-        "    return [float(own['Bonus']) for own in record]\n"
+        "    return [float(row['Bonus']) for row in record]\n"
         "def recording(conversations):\n"
         "    judged.append(conversations)\n"
         "    return english(conversations)\n"
@@ -83,7 +108,6 @@ def files(tmp_path_factory):
         "grpo: {data: few.jsonl, reward: 'rewards.py:noisy', steps: 10, batch_size: 16, lora: false}\n",
         encoding="utf-8",
     )
-    return folder
 
 
 @pytest.fixture(scope="module")  # Playwright keeps an event loop running in this thread
@@ -95,11 +119,15 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def chain(files, tmp_path_factory):
+def chain(files, shared_folder):
     """A finished run of all five stages. Tests that change it work on a copy."""
-    run = tmp_path_factory.mktemp("chain") / "run"
-    assert tiny.trueup("run", files / "tiny.yaml", "--out", run) == 0
-    return run
+
+    def train(folder):
+        assert tiny.trueup("run", files / "tiny.yaml", "--out", folder) == 0
+
+    trained = shared_folder("chain", train)
+    # Each worker has a copy, because even a command that changes no result may lock the folder.
+    return shutil.copytree(trained, trained.with_name(f"chain-{os.getpid()}") / "run")
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import tiny
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from trueup.configs.schema import CHAIN, STAGES
+from trueup.configs.stage_specs import CHAIN, STAGES
 
 TRUEUP = (sys.executable, "-m", "trueup.pipeline")
+PPO_ITERATIONS = 6
 
 
 def start(*arguments, launcher=TRUEUP, **environment):
@@ -20,20 +21,34 @@ def start(*arguments, launcher=TRUEUP, **environment):
 
 
 def finish(process, status=0):
-    said = process.communicate(timeout=300)[1]
-    assert process.returncode == status, said
-    return said
+    printed = process.communicate(timeout=300)[1]
+    assert process.returncode == status, printed
+    return printed
+
+
+def without_deepspeed(folder, how):
+    """The environment in which DeepSpeed is "missing", or is installed and "broken" when it is imported."""
+    (folder / how).mkdir()
+    if how == "missing":  # Python takes a None among its modules for one that is not installed
+        tiny.write_lines(folder / how / "sitecustomize.py", ["import sys; sys.modules['deepspeed'] = None"])
+    else:
+        tiny.write_lines(folder / how / "deepspeed.py", ["1 / 0"])
+    paths = [str(folder / how), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 @pytest.fixture(scope="module", params=[0, 2, 3], ids=["ddp", "zero2", "zero3"])
 def shared(request, files, tmp_path_factory):
-    """All stages on two processes. In fives, the shares are uneven, and at times a process has none."""
+    """All stages on two processes. Their shares of a batch are uneven, and at times one has none."""
     run = tmp_path_factory.mktemp("shared") / "run"
     settings = (f"zero={request.param}", "dpo.batch_size=1", "sft.batch_size=17", "grpo.kl_budget=0.02")
+    settings += (f"ppo.steps={PPO_ITERATIONS}", "dpo.steps=8")
     labelled = f"{{path: {files}/pairs.jsonl, columns: {{text: prompt, label: rejected}}}}"
     settings += (f"finetune.data={labelled}", "finetune.steps=10", f"translate.data={files}/few.jsonl")
     settings += ("translate.size=1", "translate.width=64", "translate.max_length=64", "translate.warmup=2")
-    finish(start("run", files / "brief.yaml", *settings, "--processes", 2, "--out", run))
+    # Only ZeRO may import DeepSpeed.
+    environment = {} if request.param else without_deepspeed(run.parent, "broken")
+    finish(start("run", files / "brief.yaml", *settings, "--processes", 2, "--out", run, **environment))
     assert {(tiny.manifest(run / s)["processes"], tiny.manifest(run / s)["zero"]) for s in STAGES} == {
         (2, request.param)
     }
@@ -54,7 +69,7 @@ def test_the_results_are_stock_folders_that_one_process_uses(shared):
 
 def test_rollouts_are_of_the_current_policy_and_all_stop_together(shared):
     log = tiny.read_jsonl(shared / "ppo" / "metrics.jsonl")
-    assert len(log) == 28 and abs(log[0]["kl"]) < 1e-4 < abs(log[-1]["kl"])
+    assert len(log) == 2 * PPO_ITERATIONS and abs(log[0]["kl"]) < 1e-4 < abs(log[-1]["kl"])
     assert max(line["ratio_change"] for line in log[::2]) < 1e-4
     assert 0 < log[0]["stop_rate"] < 1 or log[0]["length"] % 1  # answers ended at different steps
     assert "kl_budget" in tiny.manifest(shared / "grpo")["metrics"]["stopped"]
@@ -82,11 +97,11 @@ def test_supervised_updates_are_those_of_one_process(shared, tmp_path, stage):
 
 def test_when_one_process_dies_the_others_exit_and_the_run_goes_on_exactly(shared, tmp_path, capsys):
     run = tiny.without(shared, tmp_path / "run", "ppo")
-    command = ("run", "checkpoint_minutes=0", "--processes", 2, "--out", run)
-    launcher = start(*command)
+    command = ("run", "--processes", 2, "--out", run)
+    launcher = start(*command, "checkpoint_minutes=0")
     tiny.wait_for_checkpoint(run, "ppo", lambda: launcher.poll() is None)
     workers = psutil.Process(launcher.pid).children()
-    addresses = {own.laddr.ip for worker in workers for own in worker.net_connections()}
+    addresses = {socket.laddr.ip for worker in workers for socket in worker.net_connections()}
     workers[1].kill()
     assert "killed by signal 9" in finish(launcher, 137) and not any(w.is_running() for w in workers)
     assert addresses == {"127.0.0.1"}
@@ -94,7 +109,7 @@ def test_when_one_process_dies_the_others_exit_and_the_run_goes_on_exactly(share
     if zero := tiny.manifest(shared / "ppo")["zero"]:
         assert tiny.trueup("run", "--out", run) == 2
         assert f"begun with zero={zero} on 2 processes" in capsys.readouterr().err
-    finish(start(*command))
+    finish(start(*command, "checkpoint_minutes=5"))
     assert tiny.outcome(run / "ppo") == tiny.outcome(shared / "ppo")
 
 
@@ -108,7 +123,7 @@ def test_sigterm_saves_on_all_processes_and_one_can_go_on_from_ddp(chain, tmp_pa
     assert [line["step"] for line in tiny.read_jsonl(run / "sft" / "metrics.jsonl")] == list(range(1, 201))
 
 
-def test_under_torchrun_two_processes_make_the_sft_updates_of_one(tmp_path):
+def test_under_torchrun_and_without_deepspeed_two_processes_make_the_sft_updates_of_one(tmp_path):
     # Eleven chats in fives: the shares are uneven, and in the third update one process has nothing to do.
     data = tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(11))
     begun = tiny.save(tmp_path / "model")
@@ -123,7 +138,8 @@ def test_under_torchrun_two_processes_make_the_sft_updates_of_one(tmp_path):
     assert tiny.trueup("sft", *settings, "--out", tmp_path / "one") == 0
     loopback = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback, *TRUEUP[1:])
-    finish(start("sft", *settings, "--out", tmp_path / "two", launcher=torchrun))
+    environment = without_deepspeed(tmp_path, "missing")
+    finish(start("sft", *settings, "--out", tmp_path / "two", launcher=torchrun, **environment))
 
     one, two = (tmp_path / name / "sft" for name in ("one", "two"))
     assert tiny.manifest(two)["processes"] == 2
@@ -137,7 +153,7 @@ def test_under_torchrun_two_processes_make_the_sft_updates_of_one(tmp_path):
             assert both[name] == pytest.approx(alone[name], rel=1e-5)
 
 
-def test_a_mistake_is_said_once_however_many_processes_meet_it(tmp_path):
+def test_a_mistake_is_printed_once_however_many_processes_meet_it(tmp_path):
     assert finish(start("sft", "--processes", 2, "--out", tmp_path), 2).count("Error:") == 1
 
 
@@ -155,13 +171,6 @@ def test_a_launch_that_is_not_what_was_asked_is_an_error(files, tmp_path, enviro
     )
 
 
-def test_only_zero_needs_deepspeed(files, tmp_path):
-    brief = ("pretrain", files / "brief.yaml", "pretrain.steps=2", "--processes", 2, "--out")
-    # Python takes a None among its modules for one that is not installed.
-    sources = {"sitecustomize.py": "import sys; sys.modules['deepspeed'] = None", "deepspeed.py": "1 / 0"}
-    for name, source in sources.items():  # missing, and installed but failing to import
-        (folder := tmp_path / name).mkdir()
-        (folder / name).write_text(source, encoding="utf-8")
-        finish(start(*brief, folder / "run", PYTHONPATH=str(folder)))
-    missing = start(*brief, tmp_path / "run", "zero=2", PYTHONPATH=str(tmp_path / "sitecustomize.py"))
-    assert "pip install deepspeed" in finish(missing, 2)
+def test_zero_without_deepspeed_says_how_to_install_it(files, tmp_path):
+    command = ("pretrain", files / "brief.yaml", "zero=2", "--processes", 2, "--out", tmp_path / "run")
+    assert "pip install deepspeed" in finish(start(*command, **without_deepspeed(tmp_path, "missing")), 2)

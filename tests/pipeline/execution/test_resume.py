@@ -59,17 +59,23 @@ def test_a_stopped_stage_goes_on_and_ends_exactly_as_an_unbroken_one(unbroken, t
 
 
 def test_a_chain_killed_inside_each_stage_ends_exactly_as_an_unbroken_one(unbroken, files, tmp_path):
-    context = multiprocessing.get_context("forkserver")  # so that torch is imported once, not at every start
-    context.set_forkserver_preload(["peft", "trueup.stages.ppo", "trueup.stages.pretrain"])
-    command = ("run", files / "brief.yaml", "checkpoint_minutes=0", "--out", tmp_path)
+    # A fork server imports the libraries once, and not for every process that is killed.
+    context = multiprocessing.get_context("forkserver")
+    libraries = ["tiny", "peft", "transformers.models.qwen3.modeling_qwen3"]
+    pipeline = ["trueup.pipeline.execution.execute", "trueup.pipeline.preflight.preview"]
+    context.set_forkserver_preload([*libraries, *pipeline, *(f"trueup.stages.{stage}" for stage in CHAIN)])
+    command = ("run", files / "brief.yaml", "--out", tmp_path)
     for stage in CHAIN:
-        process = context.Process(target=tiny.trueup, args=command)
+        # Only the stage that is killed needs a checkpoint at every step, and only its data needs checking.
+        process = context.Process(
+            target=tiny.trueup, args=(*command, "checkpoint_minutes=0", "--until", stage)
+        )
         process.start()
         tiny.wait_for_checkpoint(tmp_path, stage, process.is_alive)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL and not (tmp_path / stage).exists()
-    assert tiny.trueup(*command) == 0
+        assert tiny.trueup(*command, "--until", stage) == 0
     for stage in CHAIN:
         assert tiny.outcome(tmp_path / stage) == tiny.outcome(unbroken / stage)
 

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import tiny
 
+from trueup.configs.schema import is_legacy_value
 from trueup.pipeline.inspect.status import survey
 from trueup.pipeline.run import upgrade
 from trueup.pipeline.run.plan import decide, plan_steps
@@ -109,9 +110,12 @@ def test_an_old_result_whose_user_had_set_a_key_to_its_legacy_value_is_reused(ol
 
 
 def test_results_and_checkpoints_of_release_0_4_with_such_keys_are_reused(old, tmp_path, monkeypatch, capsys):
+    def was_left_out(key, value):
+        """Release 0.4 counted every key that the user had set."""
+        return is_legacy_value(key, value) and key not in ("reward.epochs", "ppo.guard")
+
     with monkeypatch.context() as patch:
-        # Release 0.4 counted every key that the user had set.
-        patch.setattr("trueup.pipeline.run.plan.is_legacy_value", lambda key, _: key.startswith("pretrain."))
+        patch.setattr("trueup.pipeline.run.plan.is_legacy_value", was_left_out)
         assert tiny.trueup("reward", "reward.epochs=1", "reward.steps=3", "--out", old) == 0
         assert tiny.stopped(1, "ppo", "ppo.guard=true", "ppo.steps=2", "--out", old) == 143
     reward = tiny.manifest(old / "reward")
