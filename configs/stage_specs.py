@@ -16,6 +16,8 @@ lazy from trueup.configs import stage_configs
 ExampleKind = Literal["sft", "preference", "prompts"]
 # These are also the choices of `trueup data check --kind`.
 DataKind = Literal["text", "finetune", "translate"] | ExampleKind
+# Written out in the dataclass, this annotation would resolve the lazy import. An alias stays unevaluated.
+type ConfigClassGetter = Callable[[], type[stage_configs.StageConfig]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class StageSpec:
     name: str
     title: str
     help: str
-    config_class: Callable[[], type[stage_configs.StageConfig]]
+    config_class: ConfigClassGetter
     data_kind: DataKind
     enabled_by: tuple[str, ...]
     needs: str
