@@ -1,1 +1,1 @@
-"""One module per job. No stage imports another."""
+"""One module for each stage, whose `run(job)` reads from top to bottom. No stage imports another."""

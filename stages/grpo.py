@@ -1,27 +1,61 @@
-"""GRPO (Shao et al., 2024): PPO without a critic. An answer's advantage is its lead over its siblings."""
+"""GRPO (Shao et al., 2024): PPO without a critic, where each answer is compared with others to its prompt.
+
+Where this departs from the paper:
+
+- The loss is the mean over all tokens of the batch, and not the mean of each answer's mean.
+- The KL term is weighted by the probability ratio, and a KL controller adapts its coefficient.
+- The penalty for a cut-off answer, the importance weight in bf16 and the guard are as in `ppo.py`.
+"""
 
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
+from trueup.configs.schema import GrpoConfig
+from trueup.stages.engine.alignment.advantages import group_advantages
 from trueup.stages.engine.alignment.context import AlignmentContext
-from trueup.stages.engine.alignment.on_policy import clipped_loss, learn_online
-from trueup.stages.engine.alignment.rollouts import Episode, Rollouts
+from trueup.stages.engine.alignment.losses import clipped_policy_loss, kl_penalty
+from trueup.stages.engine.alignment.on_policy import OnPolicyTrainer
+from trueup.stages.engine.alignment.rollouts import (
+    Experience,
+    collect_rollouts,
+    forward_policy,
+    make_experiences,
+)
 from trueup.stages.engine.job import Job, Result
+from trueup.stages.engine.modeling.network import Network
 
 
-def run(job: Job) -> Result:
-    setting = AlignmentContext(job, lr_scale=0.25)
+def run(job: Job[GrpoConfig]) -> Result:
+    config = job.config
+    context = AlignmentContext.load(job)
+    trainer = OnPolicyTrainer(context)
 
-    def estimate(episodes: list[Episode], scores: Tensor, *_: Any) -> tuple[list[Tensor], dict[str, Any]]:
-        leads = group_advantages(scores.view(-1, job.config.samples_per_prompt)).flatten()
-        return [lead.expand(len(e.logprobs)) for lead, e in zip(leads, episodes, strict=True)], {}
+    with trainer.running():
+        for iteration, prompts in trainer.prompt_batches():
+            rollouts = collect_rollouts(context, prompts, iteration)
+            if not trainer.guard.approve_rollouts(trainer.step, rollouts.answers, rollouts.mean_kl):
+                break
 
-    loss = partial(clipped_loss, job.config, with_kl=True)
-    return learn_online(setting, Rollouts(setting, for_critic=False), estimate, loss, {})
+            kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)
+            trainer.score_statistics.update(rollouts.scores)
+            scores = trainer.score_statistics.normalize(rollouts.scores)
+            scores -= trainer.unfinished_penalty * rollouts.unfinished
+            advantages = group_advantages(scores.view(-1, config.samples_per_prompt)).flatten()
+
+            logs = trainer.rollout_logs(rollouts, kl_coef)
+            batch = make_experiences(rollouts, rollouts.per_token(advantages))
+            for _ in range(config.epochs):
+                trainer.update(batch, partial(grpo_loss, config, kl_coef), logs)
+
+    return trainer.evaluate_and_save()
 
 
-def group_advantages(scores: Tensor) -> Tensor:
-    """(prompts, samples) scores, in standard deviations from their prompt's mean."""
-    return (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
+def grpo_loss(
+    config: GrpoConfig, kl_coef: float, policy: Network, batch: list[Experience]
+) -> dict[str, Tensor]:
+    """PPO's clipped surrogate loss of a micro-batch, plus the KL penalty, which the advantages do not hold."""
+    output = forward_policy(policy, batch, config.temperature)
+    losses = clipped_policy_loss(output.logprobs, output.old_logprobs, output.advantages, config.clip)
+    kl = kl_penalty(output.logprobs, output.old_logprobs, output.reference_logprobs)
+    return output.sum_losses(losses + kl_coef * kl, config.clip)

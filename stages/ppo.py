@@ -1,99 +1,92 @@
-"""PPO: move the SFT model towards answers that a scorer prefers, at a cost for each nat it strays."""
+"""PPO (Schulman et al., 2017), as Ziegler et al. (2019) apply it to a language model.
+
+The policy learns to give answers that a scorer prefers, and pays for each nat of KL from the SFT model.
+`run` has the whole of an iteration, in order.
+
+Where this departs from the papers:
+
+- The critic is a small head on existing hidden states plus a linear baseline, with an optimizer of its own.
+- Each epoch is one update on the whole batch. There are no minibatches, no entropy bonus and no discount.
+- Scores are normalised by their running mean and deviation, and an answer that is cut off pays a penalty.
+- The KL controller has a floor early in the run, and raises the coefficient at once when KL overshoots.
+- In bf16, a truncated importance weight corrects for the sampler's rounding.
+- A guard stops the run on collapse or on too much KL, and the best policy that it checked is the one saved.
+"""
 
 from functools import partial
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
 from trueup.configs.schema import PpoConfig
-from trueup.stages.engine.alignment import losses as ppo_math
+from trueup.stages.engine.alignment.advantages import (
+    explained_variance,
+    gae,
+    rewards_to_go,
+    token_rewards,
+    whiten,
+)
 from trueup.stages.engine.alignment.context import AlignmentContext
-from trueup.stages.engine.alignment.critic import BagOfTokensBaseline
-from trueup.stages.engine.alignment.on_policy import clipped_loss, learn_online
-from trueup.stages.engine.alignment.rollouts import Episode, Rollouts
+from trueup.stages.engine.alignment.critic import Critic
+from trueup.stages.engine.alignment.losses import clipped_policy_loss
+from trueup.stages.engine.alignment.on_policy import OnPolicyTrainer
+from trueup.stages.engine.alignment.rollouts import (
+    Experience,
+    collect_rollouts,
+    forward_policy,
+    make_experiences,
+)
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.modeling.network import Network
-from trueup.stages.engine.training.optim import (
-    MAX_GRAD_NORM,
-    adamw,
-    load_optimizer_state,
-    moments,
-    trapezoidal_schedule,
-)
-
-CRITIC_RATE = 3e-3
 
 
-def run(job: Job) -> Result:
-    setting = AlignmentContext(job, lr_scale=0.25)
-    rollouts = Rollouts(setting, for_critic=True)
-    critic = Critic(job.config, setting.policy, rollouts.feature_width)
-    return learn_online(
-        setting, rollouts, critic.estimate, partial(clipped_loss, job.config), {"critic": critic}
-    )
+def run(job: Job[PpoConfig]) -> Result:
+    config = job.config
+    context = AlignmentContext.load(job)  # the policy, the reference model, the scorers and the prompts
+    critic = Critic.for_context(context)
+    trainer = OnPolicyTrainer(context, stateful={"critic": critic})
+
+    with trainer.running():
+        for iteration, prompts in trainer.prompt_batches():
+            # Sample answers, score them, and measure their KL from the reference.
+            rollouts = collect_rollouts(context, prompts, iteration, with_critic_features=True)
+            if not trainer.guard.approve_rollouts(trainer.step, rollouts.answers, rollouts.mean_kl):
+                break
+
+            # Every token pays the KL penalty, and an answer's last token earns its normalised score.
+            kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)
+            trainer.score_statistics.update(rollouts.scores)
+            scores = trainer.score_statistics.normalize(rollouts.scores)
+            scores -= trainer.unfinished_penalty * rollouts.unfinished
+            mask = rollouts.mask
+            rewards = token_rewards(rollouts.padded_log_ratios, scores, mask, kl_coef)
+
+            # GAE uses the values from before the critic has learned from these rollouts.
+            prediction = critic.predict(rollouts)
+            advantages = gae(rewards, prediction.values, mask, config.gae_lambda)[mask]
+            value_loss = critic.update(prediction, advantages, scores, iteration)
+
+            logs = {
+                "explained_variance": critic_quality(prediction.values, rewards, mask, scores),
+                "value_loss": value_loss,
+                **trainer.rollout_logs(rollouts, kl_coef),
+            }
+            batch = make_experiences(rollouts, whiten(advantages))
+            for _ in range(config.epochs):
+                trainer.update(batch, partial(ppo_loss, config), logs)
+
+    return trainer.evaluate_and_save()
 
 
-def new_head(width: int) -> nn.Module:
-    """It reads hidden states that the rollouts compute anyway, and starts at the mean reward, zero."""
-    output = nn.Linear(64, 1)
-    nn.init.zeros_(output.weight)
-    nn.init.zeros_(output.bias)
-    return nn.Sequential(nn.Linear(width, 64), nn.LayerNorm(64), nn.GELU(), output, nn.Flatten(-2))
+def ppo_loss(config: PpoConfig, policy: Network, batch: list[Experience]) -> dict[str, Tensor]:
+    """The clipped surrogate loss of a micro-batch. The KL penalty is already in the advantages."""
+    output = forward_policy(policy, batch, config.temperature)
+    losses = clipped_policy_loss(output.logprobs, output.old_logprobs, output.advantages, config.clip)
+    return output.sum_losses(losses, config.clip)
 
 
-class Critic:
-    """It is so small that every process trains a copy of its own on all the episodes."""
-
-    def __init__(self, config: PpoConfig, policy: Network, width: int) -> None:
-        self._config, self._device, self._head = config, policy.device, new_head(width).to(policy.device)
-        self._weights = list(self._head.parameters())
-        self._optimizer = adamw(self._weights, CRITIC_RATE)
-        self._tally = BagOfTokensBaseline(policy.model.get_input_embeddings().weight)
-
-    def estimate(
-        self, episodes: list[Episode], scores: Tensor, kl_weight: float, number: int
-    ) -> tuple[list[Tensor], dict[str, Any]]:
-        """Every token's advantage, by what the critic knew before this round. Then it learns."""
-        lengths = [len(episode.logprobs) for episode in episodes]
-        mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        log_ratio = pad_sequence([episode.log_ratio for episode in episodes], batch_first=True)
-        rewards = ppo_math.token_rewards(log_ratio, scores, mask, kl_weight)
-        features = torch.cat([episode.features for episode in episodes]).to(self._device)
-        with torch.no_grad():
-            guesses = self._head(features).cpu()
-        tallied = self._tally.values([episode.ids[episode.targets] for episode in episodes], scores)
-        values = tallied + torch.zeros(mask.shape).masked_scatter(mask, guesses)
-        advantages = ppo_math.advantages(rewards, values, mask, self._config.gae_lambda)[mask]
-        # Measured against what really followed: GAE's returns contain the critic's own guesses.
-        outcomes = rewards.flip(1).cumsum(1).flip(1)[mask]
-        varied = scores.unique().numel() > 1  # otherwise there is nothing to explain, and the ratio is noise
-        logs = {
-            "explained_variance": ppo_math.explained_variance(values[mask], outcomes) if varied else None,
-            # The head learns what the tally leaves.
-            "value_loss": self._learn(features, guesses, advantages + guesses, number),
-        }
-        return list(ppo_math.whiten(advantages).split(lengths)), logs
-
-    def _learn(self, features: Tensor, old_values: Tensor, returns: Tensor, number: int) -> float:
-        config, losses = self._config, []
-        for step in range(number * config.epochs, (number + 1) * config.epochs):
-            rate = CRITIC_RATE * trapezoidal_schedule(step, config.rounds * config.epochs, 0.05)
-            self._optimizer.param_groups[0]["lr"] = rate
-            losses.append(
-                ppo_math.value_loss(self._head(features).cpu(), old_values, returns, config.clip).mean()
-            )
-            losses[-1].backward()
-            nn.utils.clip_grad_norm_(self._weights, MAX_GRAD_NORM)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-        return losses[0].item()
-
-    def state(self) -> Any:
-        return [self._head.state_dict(), moments(self._optimizer, self._weights), self._tally.memory]
-
-    def restore(self, state: Any) -> None:
-        self._head.load_state_dict(state[0])
-        load_optimizer_state(self._optimizer, self._weights, state[1])
-        self._tally.memory = state[2]
+def critic_quality(values: Tensor, rewards: Tensor, mask: Tensor, scores: Tensor) -> float | None:
+    """The critic's explained variance, or None if all scores are equal and there is nothing to explain."""
+    if scores.unique().numel() == 1:
+        return None
+    # This compares with the rewards that really followed, since GAE's returns contain the values themselves.
+    return explained_variance(values[mask], rewards_to_go(rewards)[mask])

@@ -1,10 +1,11 @@
-"""Supervised fine-tuning: learn the assistant's side of each chat, and to end the turn."""
+"""Supervised fine-tuning (SFT): the next-token loss on the assistant's turns, including their end."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from trueup.configs.schema import SftConfig
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.chat.template import Unrenderable
 from trueup.data.formats.load import read_examples
@@ -14,15 +15,20 @@ from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.training import chat_setup, supervised
+from trueup.stages.engine.training.batches import plan_batches
 from trueup.stages.engine.training.causal_lm import Text, next_token_loss, total_nats
+from trueup.stages.engine.training.loop import Trainer
+from trueup.stages.engine.training.optim import adamw
 
 SMALL_FILE_CHATS = 5000
 MAX_HELD_OUT_CHATS = 500
+# The pretrain stage leaves larger weights than published models have, and those need larger steps.
+FROM_SCRATCH_LR_SCALE = 3.0
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """A chat's sequences. It has several if the template renders a turn otherwise once another follows."""
+    """A chat's sequences. It has several if the template renders a turn differently once another follows."""
 
     texts: list[Text]
 
@@ -35,42 +41,50 @@ class Chat:
         return sum(text.terms for text in self.texts)
 
 
-def run(job: Job) -> Result:
+def run(job: Job[SftConfig]) -> Result:
     assert job.start
     examples, counts = read_examples(job.data, "sft")
     network = load_policy(job.start, job.accelerator.device, job.recipe.precision)
     turn_tokens = chat_setup.give_chat_template(network)
     chat_setup.think_if_taught(job, network, examples)
-    length = supervised.max_length(job.recipe, job.stage, network.max_positions)
-    taught, unseen = split_train_held_out(examples, job.recipe.held_out)
-    train = encode_chats(taught, network.codec, length, counts)
-    held_out = texts_of(encode_chats(unseen[:MAX_HELD_OUT_CHATS], network.codec, length, counts))
-    counts.update({"training chats": len(train), "held-out chats": len(unseen)})
+
+    max_length = supervised.max_length(job.recipe, job.stage, network.max_positions)
+    train_examples, held_out_examples = split_train_held_out(examples, job.recipe.held_out)
+    train = encode_chats(train_examples, network.codec, max_length, counts)
+    held_out = encode_chats(held_out_examples[:MAX_HELD_OUT_CHATS], network.codec, max_length, counts)
+    counts.update({"training chats": len(train), "held-out chats": len(held_out_examples)})
     if not train:
         raise nothing_usable(job.data, counts, "Add chats, raise sft.max_length or lower held_out.")
 
-    def held_out_loss() -> float | None:
-        return total_nats(job, network, held_out) / sum(text.terms for text in held_out) if held_out else None
-
     new_tokens = chat_setup.find_new_tokens(job, network, [text.ids for text in texts_of(train)], turn_tokens)
-    # Our own pretraining leaves larger weights than published models have, and they want larger steps.
-    derived = supervised.make_trainable(job, network, 1.0 if job.recipe.model else 3.0, new_tokens)
-    before = job.checkpoints.once("before", held_out_loss)
-    timing, schedule = supervised.supervise(
-        job, network, train, chat_loss, derived["learning_rate"], default_epochs(len(train))
+    lr_scale = 1.0 if job.recipe.model else FROM_SCRATCH_LR_SCALE
+    derived = supervised.make_trainable(job, network, lr_scale, new_tokens)
+    loss_before = job.checkpoints.once("before", lambda: mean_loss(job, network, held_out))
+
+    batches, length = plan_batches(job, train, default_epochs(len(train)))
+    trainer = Trainer(
+        job, network, [adamw(network.model.parameters(), derived["learning_rate"])], length.steps
     )
-    metrics = {"held_out_loss_before": before, "held_out_loss": held_out_loss(), **timing}
-    return Result(
-        metrics, derived | schedule | {"max_length": length}, counts, supervised.save_merged(job, network)
-    )
+    trainer.fit(batches, chat_loss)
+
+    metrics = {"held_out_loss_before": loss_before, "held_out_loss": mean_loss(job, network, held_out)}
+    derived |= length.derived | {"max_length": max_length}
+    return Result(metrics | trainer.metrics, derived, counts, supervised.save_merged(job, network))
 
 
-def default_epochs(chats: int) -> int:
-    return 2 if chats < SMALL_FILE_CHATS else 1
+def default_epochs(chat_count: int) -> int:
+    return 2 if chat_count < SMALL_FILE_CHATS else 1
 
 
 def chat_loss(network: Network, chats: list[Chat]) -> dict[str, Tensor]:
     return next_token_loss(network, texts_of(chats))
+
+
+def mean_loss(job: Job, network: Network, chats: list[Chat]) -> float | None:
+    """The loss in nats per answer token, or None if there are no chats."""
+    if not chats:
+        return None
+    return total_nats(job, network, texts_of(chats)) / sum(chat.terms for chat in chats)
 
 
 def texts_of(chats: list[Chat]) -> list[Text]:
@@ -80,6 +94,7 @@ def texts_of(chats: list[Chat]) -> list[Text]:
 def encode_chats(
     examples: list[Example], codec: ChatCodec, max_length: int, counts: Counter[str]
 ) -> list[Chat]:
+    """Tokenise the chats, with a mask on the answers. Dropped and cut ones are added to `counts`."""
     chats = []
     for example in examples:
         try:
@@ -88,7 +103,8 @@ def encode_chats(
             counts[error.reason] += 1
             continue
         texts = [Text(sequence.ids, sequence.answer_mask) for sequence in sequences]
-        if not (texts := [text for text in texts if text.terms]):
+        texts = [text for text in texts if text.terms]
+        if not texts:
             counts["dropped: prompt fills max_length"] += 1
             continue
         counts["without their oldest turns"] += sequences[0].shortened

@@ -1,25 +1,31 @@
-"""The Transformer of 2017: an encoder-decoder that learns to translate (Vaswani et al.)."""
+"""The Transformer of Vaswani et al. (2017): an encoder-decoder that learns to translate.
+
+Where this departs from the paper: the default model is smaller, Muon trains its matrices, a batch holds a
+fixed number of sentence pairs instead of tokens, and the last weights are saved without checkpoint averaging.
+"""
 
 import itertools
-import math
 import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from tokenizers import processors
 from torch import Tensor
 from transformers import GenerationConfig, MarianConfig, MarianMTModel
 
-from trueup.configs.schema import Recipe
+from trueup.configs.schema import Recipe, TranslateConfig
 from trueup.data.formats.labelled import LabelledText, read_labelled_texts, split_hash_of_text
+from trueup.data.io.cache import cached
 from trueup.data.io.records import ReadStats
 from trueup.data.splits import split_train_held_out
-from trueup.data.tokenizer import train_tokenizer
+from trueup.data.tokenizer import load_tokenizer, train_tokenizer
 from trueup.data.types import Tokens, nothing_usable
 from trueup.stages.engine.generation.translation import sentence_ids, translate
 from trueup.stages.engine.job import Job, Result
@@ -30,18 +36,21 @@ from trueup.stages.engine.modeling.inference_copy import inference_copy
 from trueup.stages.engine.modeling.loading import as_translator, save_plain
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.training import supervised
-from trueup.stages.engine.training.loop import Batch, fit
-from trueup.stages.engine.training.optim import scratch_optimizers
+from trueup.stages.engine.training.batches import TrainingLength
+from trueup.stages.engine.training.loop import Trainer
+from trueup.stages.engine.training.optim import inverse_sqrt_schedule, scratch_optimizers
 
-RATE = 0.01  # Muon's, at the end of the warm-up
-MAX_HELD_OUT, SAMPLES = 1000, 3
-TOKENIZER_PAIRS = 200_000
-POOL_BATCHES = 50  # that are sorted by length together, so that little of a batch is padding
+DEFAULT_LR = 0.01  # Muon's, at the end of the warm-up
+MAX_HELD_OUT = 1000
+SAMPLES_KEPT = 3
+MAX_TOKENIZER_PAIRS = 200_000
+BATCHES_PER_POOL = 50  # this many are sorted by length together, so that little of a batch is padding
 
 
 @dataclass(frozen=True, slots=True)
 class Sentence:
+    """The token ids of a sentence and of its translation."""
+
     source: Tokens
     target: Tokens
 
@@ -54,115 +63,145 @@ class Sentence:
         return len(self.target)
 
 
-def run(job: Job) -> Result:
-    config, stats = job.recipe.translate, ReadStats()
-    taught, unseen = split_train_held_out(
-        read_labelled_texts(job.data, stats, labelled=False), job.recipe.held_out, split_hash_of_text
-    )
-    tokenizer = new_tokenizer(job.recipe, taught)
-    train = encode(taught, tokenizer, config.max_length)
-    unseen = [case for case in unseen[:MAX_HELD_OUT] if encode([case], tokenizer, config.max_length)]
-    counts = stats.dropped + Counter({"dropped: longer than max_length": len(taught) - len(train)})
+@dataclass(frozen=True)
+class TranslationData:
+    train: list[LabelledText]
+    held_out: list[LabelledText]
+    tokenizer: Any
+
+
+def run(job: Job[TranslateConfig]) -> Result:
+    config = job.config
+    stats = ReadStats()
+    data = prepare_data(job.recipe, read_labelled_texts(job.data, stats, labelled=False))
+    tokenizer = data.tokenizer
+    train = encode(data.train, tokenizer, config.max_length)
+    held_out = [pair for pair in data.held_out[:MAX_HELD_OUT] if encode([pair], tokenizer, config.max_length)]
+    counts = stats.dropped + Counter({"dropped: longer than max_length": len(data.train) - len(train)})
     if not train:
         raise nothing_usable(job.data, counts, "Add pairs, raise translate.max_length or lower held_out.")
-    counts.update({"training pairs": len(train), "held-out pairs": len(unseen)})
+    counts.update({"training pairs": len(train), "held-out pairs": len(held_out)})
 
     model = new_model(job.recipe, tokenizer)
     network = as_translator(model, tokenizer, job.accelerator.device, job.recipe.precision)
-    rate, (_, length) = config.learning_rate or RATE, supervised.schedule(job, train, config.epochs)
-    model.train()  # the one stage with dropout: it passes over little data many times
-    timing = fit(
+    lr = config.learning_rate or DEFAULT_LR
+    length = TrainingLength.of(config, len(train), config.epochs)
+    trainer = Trainer(
         job,
         network,
-        partial(batches, job, train),
-        partial(smoothed_loss, smoothing=config.label_smoothing),
-        scratch_optimizers(model, rate, network.dtype, sharded=job.sharded),
-        length["steps"],
-        rates=partial(inverse_root, warmup=config.warmup),
+        scratch_optimizers(model, lr, network.dtype, sharded=job.sharded),
+        length.steps,
+        lr_schedule=partial(inverse_sqrt_schedule, warmup_steps=config.warmup),
     )
+    model.train()  # This is the one stage with dropout, since it passes over little data many times.
+    with trainer.running():
+        for batch in trainer.remaining(batches_of_similar_length(train, config.batch_size, job.recipe.seed)):
+            seed_dropout(job, trainer.step)
+            trainer.update(batch, partial(smoothed_loss, smoothing=config.label_smoothing))
     model.eval()
 
-    metrics: dict[str, Any] = {"bleu": None, "chrf": None}
-    if unseen:
-        sources, references = [case.texts[0] for case in unseen], [case.label for case in unseen]
-        written = map_across_ranks(job.accelerator, partial(translate, inference_copy(network)), sources)
-        shown = list(zip(sources, references, written, strict=True))[:SAMPLES]
-        metrics = translation_scores(written, references)
-        metrics["samples"] = [
-            dict(zip(("source", "reference", "translation"), s, strict=True)) for s in shown
-        ]
+    metrics = evaluate(job, network, held_out)
     if job.accelerator.is_main_process:
         save_plain(model, tokenizer, job.folder)
-    derived = length | {"learning_rate": rate, "vocab_size": len(tokenizer)}
-    return Result(metrics | timing, derived, counts, network.parameter_count)
+    derived = length.derived | {"learning_rate": lr, "vocab_size": len(tokenizer)}
+    return Result(metrics | trainer.metrics, derived, counts, network.parameter_count)
+
+
+def prepare_data(recipe: Recipe, pairs: list[LabelledText]) -> TranslationData:
+    """Split the sentence pairs, and train the tokenizer on the training side. Previews call this too."""
+    train, held_out = split_train_held_out(pairs, recipe.held_out, split_hash_of_text)
+    return TranslationData(train, held_out, new_tokenizer(recipe, train))
 
 
 def smoothed_loss(network: Network, sentences: list[Sentence], smoothing: float) -> dict[str, Tensor]:
-    """Cross-entropy against targets that give `smoothing` of their weight to all tokens alike."""
-    model, start = network.model, [network.model.config.decoder_start_token_id]
-    source, source_mask = padded([own.source for own in sentences], network.device, "right")
-    shifted, mask = padded([np.r_[start, own.target[:-1]] for own in sentences], network.device, "right")
+    """Cross-entropy with label smoothing, where a target gives `smoothing` of its weight to all tokens alike."""
+    model = network.model
+    start = [model.config.decoder_start_token_id]
+    decoder_inputs = [np.r_[start, sentence.target[:-1]] for sentence in sentences]
+    source_ids, source_mask = padded([sentence.source for sentence in sentences], network.device, "right")
+    decoder_ids, decoder_mask = padded(decoder_inputs, network.device, "right")
     with network.autocast():
-        output = model.base_model(source, source_mask, shifted, use_cache=False)
-    hidden = output.last_hidden_state[mask.bool()].float()
-    targets = np.concatenate([own.target for own in sentences])
-    # The mean log-probability is the target's plus a difference of logits, so no logits need be kept.
-    weight = model.get_output_embeddings().weight
-    rows = weight.index_select(0, torch.as_tensor(targets, device=network.device))
-    gaps = (hidden * (weight.mean(0) - rows)).sum()
-    return {"loss": -next_logprobs(network, hidden, targets).sum() - smoothing * gaps}
+        output = model.base_model(source_ids, source_mask, decoder_ids, use_cache=False)
+    hidden = output.last_hidden_state[decoder_mask.bool()].float()
+    targets = np.concatenate([sentence.target for sentence in sentences])
+
+    # Smoothing needs the mean log-probability of all tokens. That is the target's plus the mean logit minus
+    # the target's logit, and this difference is linear in the hidden state, so no logits need be kept.
+    head = model.get_output_embeddings().weight
+    target_rows = head.index_select(0, torch.as_tensor(targets, device=network.device))
+    logit_differences = (hidden * (head.mean(0) - target_rows)).sum()
+    return {"loss": -next_logprobs(network, hidden, targets).sum() - smoothing * logit_differences}
 
 
-def inverse_root(step: int, warmup: int) -> float:
-    return min((step + 1) / warmup, math.sqrt(warmup / (step + 1)))
+def batches_of_similar_length(
+    sentences: list[Sentence], batch_size: int, seed: int
+) -> Iterator[list[Sentence]]:
+    """Endless batches, in a new order each epoch."""
+    rng = random.Random(seed)
+    while True:
+        batches: list[list[Sentence]] = []
+        for pool in itertools.batched(rng.sample(sentences, len(sentences)), BATCHES_PER_POOL * batch_size):
+            by_length = sorted(pool, key=lambda sentence: max(map(len, sentence.sequences)))
+            batches += map(list, itertools.batched(by_length, batch_size))
+        yield from rng.sample(batches, len(batches))
 
 
-def batches(job: Job, sentences: list[Sentence], start: int) -> Iterator[Batch[Sentence]]:
-    size, rng = job.recipe.translate.batch_size, random.Random(job.recipe.seed)
-
-    def epoch() -> list[list[Sentence]]:
-        order, found = rng.sample(sentences, len(sentences)), []
-        for first in range(0, len(order), POOL_BATCHES * size):
-            pool = sorted(
-                order[first : first + POOL_BATCHES * size], key=lambda s: max(map(len, s.sequences))
-            )
-            found += [pool[place : place + size] for place in range(0, len(pool), size)]
-        return rng.sample(found, len(found))
-
-    endless = itertools.chain.from_iterable(iter(epoch, None))
-    for step, own in enumerate(itertools.islice(endless, start, None), start):
-        # By the step's number, so that a resumed run drops out the same units.
-        torch.manual_seed(
-            random.Random(f"{job.recipe.seed} {step} {job.accelerator.process_index}").getrandbits(32)
-        )
-        yield Batch(own)
+def seed_dropout(job: Job, step: int) -> None:
+    """Seed torch by the step's number, so that a resumed run drops out the same units."""
+    rng = random.Random(f"{job.recipe.seed} {step} {job.accelerator.process_index}")
+    torch.manual_seed(rng.getrandbits(32))
 
 
-def encode(cases: list[LabelledText], tokenizer: Any, max_length: int) -> list[Sentence]:
-    """Those that fit. Half a translation would teach the model to leave things out."""
-    sides = (sentence_ids(tokenizer, own) for own in ([c.texts[0] for c in cases], [c.label for c in cases]))
-    return [Sentence(*pair) for pair in zip(*sides, strict=True) if max(map(len, pair)) <= max_length]
-
-
-def new_tokenizer(recipe: Recipe, cases: list[LabelledText]) -> Any:
-    """One vocabulary for both languages."""
-    texts = [
-        text for case in cases[:: len(cases) // TOKENIZER_PAIRS + 1] for text in (*case.texts, case.label)
+def evaluate(job: Job, network: Network, held_out: list[LabelledText]) -> dict[str, Any]:
+    """BLEU and chrF on the held-out pairs, with a few sample translations."""
+    if not held_out:
+        return {"bleu": None, "chrf": None}
+    sources = [pair.texts[0] for pair in held_out]
+    references = [pair.label for pair in held_out]
+    translations = map_across_ranks(job.accelerator, partial(translate, inference_copy(network)), sources)
+    samples = [
+        {"source": source, "reference": reference, "translation": translation}
+        for source, reference, translation in zip(sources, references, translations, strict=True)
     ]
-    size = recipe.translate.vocab_size or vocabulary_for(sum(len(text.encode()) for text in texts) + 1)
-    tokenizer = train_tokenizer(texts, size, recipe.translate.max_length)
-    end = (tokenizer.eos_token, tokenizer.eos_token_id)
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        f"$A {end[0]}", special_tokens=[end]
-    )
-    return tokenizer
+    return {**translation_scores(translations, references), "samples": samples[:SAMPLES_KEPT]}
+
+
+def encode(pairs: list[LabelledText], tokenizer: Any, max_length: int) -> list[Sentence]:
+    """Tokenise the pairs, and drop those that are too long: half a translation would teach omissions."""
+    sources = sentence_ids(tokenizer, [pair.texts[0] for pair in pairs])
+    targets = sentence_ids(tokenizer, [pair.label for pair in pairs])
+    sentences = map(Sentence, sources, targets, strict=True)
+    return [sentence for sentence in sentences if max(map(len, sentence.sequences)) <= max_length]
+
+
+def new_tokenizer(recipe: Recipe, pairs: list[LabelledText]) -> Any:
+    """One vocabulary for both languages. It is cached, so that a preview and the stage train it only once."""
+    config = recipe.translate
+    stride = len(pairs) // MAX_TOKENIZER_PAIRS + 1
+    texts = [text for pair in pairs[::stride] for text in (*pair.texts, pair.label)]
+    vocab_size = config.vocab_size or vocabulary_for(sum(len(text.encode()) for text in texts) + 1)
+
+    def build(folder: Path) -> None:
+        tokenizer = train_tokenizer(texts, vocab_size, config.max_length)
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            f"$A {tokenizer.eos_token}", special_tokens=[(tokenizer.eos_token, tokenizer.eos_token_id)]
+        )
+        tokenizer.save_pretrained(folder)
+
+    digest = xxhash.xxh3_128_hexdigest(repr(texts).encode())
+    return load_tokenizer(cached("translation-tokenizer", [digest, vocab_size, config.max_length], build))
 
 
 def new_model(recipe: Recipe, tokenizer: Any) -> Any:
+    """A randomly initialised Marian model, which is the paper's architecture in transformers."""
     config = recipe.translate
-    shape = {"layers": config.size, "attention_heads": config.width // 64, "ffn_dim": 4 * config.width}
-    tokens = {"eos_token_id": tokenizer.eos_token_id, "forced_eos_token_id": tokenizer.eos_token_id}
-    tokens |= {"pad_token_id": tokenizer.pad_token_id, "decoder_start_token_id": tokenizer.pad_token_id}
+    heads = config.width // 64
+    special_tokens = {
+        "eos_token_id": tokenizer.eos_token_id,
+        "forced_eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "decoder_start_token_id": tokenizer.pad_token_id,
+    }
     model = MarianMTModel(
         MarianConfig(
             vocab_size=len(tokenizer),
@@ -171,13 +210,21 @@ def new_model(recipe: Recipe, tokenizer: Any) -> Any:
             activation_function="relu",
             scale_embedding=True,
             dropout=config.dropout,
-            **{f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in shape.items()},
-            **tokens,
+            encoder_layers=config.size,
+            encoder_attention_heads=heads,
+            encoder_ffn_dim=4 * config.width,
+            decoder_layers=config.size,
+            decoder_attention_heads=heads,
+            decoder_ffn_dim=4 * config.width,
+            **special_tokens,
         )
     )
-    # Once scaled, a token then weighs as much as its position.
+    # After scaling by the square root of the width, a token's embedding is then as large as its position's.
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.width**-0.5)
     model.generation_config = GenerationConfig(
-        num_beams=config.beams, max_length=config.max_length, early_stopping=config.beams > 1, **tokens
+        num_beams=config.beams,
+        max_length=config.max_length,
+        early_stopping=config.beams > 1,
+        **special_tokens,
     )
     return model

@@ -1,6 +1,7 @@
-"""Sampling answers to prompts, scoring them, and what can be said of them without a scorer."""
+"""Sampling answers to prompts, scoring them, and the statistics of answers that need no scorer."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -21,85 +22,95 @@ from trueup.stages.engine.runtime.console import progress
 from trueup.stages.engine.runtime.distributed import map_across_ranks
 from trueup.stages.engine.scorers.base import Group, Scorer
 
+type Floats = NDArray[np.float64]
+
 
 class Answer(TypedDict):
-    """A reply in a form that a checkpoint can hold."""
+    """A finished and decoded `Completion`. It is a dict because checkpoints store answers as JSON."""
 
     text: str
     tokens: list[int]
-    stopped: bool
+    stopped: bool  # whether the model ended the answer before the token limit
 
 
-def sample_answers(
+def sample_completions(
     job: Job,
     network: Network,
     prompts: Sequence[Prompt],
-    new_tokens: int,
+    max_new_tokens: int,
     temperature: float,
     title: str = "",
 ) -> list[Completion]:
-    """An answer to each prompt, with a progress bar if there is a title. A run draws the same numbers."""
+    """One completion for each prompt, with a progress bar if there is a title.
+
+    The seed depends only on the prompt's position, so two models are compared on the same random numbers.
+    """
     if not prompts:
         return []
     requests = [
-        Request(prompt.ids, new_tokens, temperature, f"{job.recipe.seed} answer {number}")
-        for number, prompt in enumerate(prompts)
+        Request(prompt.ids, max_new_tokens, temperature, seed=f"{job.recipe.seed} answer {index}")
+        for index, prompt in enumerate(prompts)
     ]
-    own = -(-len(requests) // job.accelerator.num_processes)
-    with progress(title, own) if title else nullcontext() as advance:
-        return map_across_ranks(
-            job.accelerator, partial(Sampler(network).generate, advance=advance), requests
-        )
+    requests_per_process = math.ceil(len(requests) / job.accelerator.num_processes)
+    with progress(title, requests_per_process) if title else nullcontext() as advance:
+        generate = partial(Sampler(network).generate, advance=advance)
+        return map_across_ranks(job.accelerator, generate, requests)
 
 
-def as_answers(network: Network, replies: Sequence[Completion]) -> list[Answer]:
-    return [Answer(text=network.codec.decode(r.tokens), tokens=r.tokens, stopped=r.stopped) for r in replies]
+def as_answers(network: Network, completions: Sequence[Completion]) -> list[Answer]:
+    decode = network.codec.decode
+    return [Answer(text=decode(c.tokens), tokens=c.tokens, stopped=c.stopped) for c in completions]
 
 
-def whole_ids(reply: Completion) -> Tokens:
-    return np.concatenate([reply.request.prompt, np.array(reply.tokens, np.int32)])
+def whole_ids(completion: Completion) -> Tokens:
+    """The token ids of the prompt, followed by those of the completion."""
+    return np.concatenate([completion.request.prompt, np.array(completion.tokens, np.int32)])
 
 
 def score_texts(scorer: Scorer, work: Sequence[tuple[Prompt, Sequence[str]]]) -> list[list[float]]:
-    """The scores of each prompt's answers, in this process."""
-    groups = [Group([with_answer(p.original, text) for text in texts], p.record) for p, texts in work]
+    """The scores of each prompt's answers, computed in this process alone."""
+    groups = []
+    for prompt, texts in work:
+        conversations = [with_answer(prompt.original, text) for text in texts]
+        groups.append(Group(conversations, prompt.record))
     # A user's function may draw random numbers, and must draw the same ones after a resume.
+    seed = xxhash.xxh32_intdigest(ascii([group.conversations for group in groups]).encode())
     with torch.random.fork_rng(devices=[]):
-        set_seed(xxhash.xxh32_intdigest(ascii([group.conversations for group in groups]).encode()))
+        set_seed(seed)
         return scorer(groups)
 
 
-def score_answers(
-    job: Job, scorer: Scorer, prompts: Sequence[Prompt], *sides: Sequence[Answer]
-) -> NDArray[np.float64]:
-    """(sides, prompts) scores, where each side has an answer to each prompt."""
+def score_answers(job: Job, scorer: Scorer, prompts: Sequence[Prompt], *sets: Sequence[Answer]) -> Floats:
+    """(sets, prompts) scores, where each set has one answer to each prompt. The processes share the work."""
     work = [
-        (prompt, [answer["text"] for answer in own]) for prompt, *own in zip(prompts, *sides, strict=True)
+        (prompt, [answer["text"] for answer in answers])
+        for prompt, *answers in zip(prompts, *sets, strict=True)
     ]
-    return (
-        np.array(map_across_ranks(job.accelerator, partial(score_texts, scorer), work))
-        .reshape(-1, len(sides))
-        .T
-    )
+    scores = map_across_ranks(job.accelerator, partial(score_texts, scorer), work)
+    return np.array(scores).reshape(-1, len(sets)).T
 
 
-def traits(answers: Sequence[Answer]) -> dict[str, NDArray[np.float64]]:
-    """Each answer's tokens, whether it ended, and the share of its pairs of tokens that are repeats."""
-    pairs = [list(itertools.pairwise(answer["tokens"])) for answer in answers]
+def answer_statistics(answers: Sequence[Answer]) -> dict[str, Floats]:
+    """For each answer: its length in tokens, whether it ended, and the share of its bigrams that repeat."""
     return {
         "length": np.array([len(answer["tokens"]) for answer in answers], float),
         "stop_rate": np.array([answer["stopped"] for answer in answers], float),
-        "repetition": np.array([1 - len(set(own)) / len(own) if own else 0.0 for own in pairs]),
+        "repetition": np.array([_repetition(answer["tokens"]) for answer in answers]),
     }
 
 
 def diversity(answers: Sequence[Answer]) -> float:
-    """The share of distinct ones among all the answers' pairs of tokens (Li et al., 2016)."""
-    pairs = [pair for answer in answers for pair in itertools.pairwise(answer["tokens"])]
-    return len(set(pairs)) / max(len(pairs), 1)
+    """The share of distinct token bigrams over all the answers, or distinct-2 (Li et al., 2016)."""
+    bigrams = [bigram for answer in answers for bigram in itertools.pairwise(answer["tokens"])]
+    return len(set(bigrams)) / max(len(bigrams), 1)
 
 
 def describe(answers: Sequence[Answer]) -> dict[str, float]:
-    return {name: float(own.mean()) for name, own in traits(answers).items()} | {
-        "diversity": diversity(answers)
-    }
+    """The answers' mean length, stop rate and repetition, and their diversity."""
+    means = {name: float(values.mean()) for name, values in answer_statistics(answers).items()}
+    return means | {"diversity": diversity(answers)}
+
+
+def _repetition(tokens: list[int]) -> float:
+    bigrams = list(itertools.pairwise(tokens))
+    return 1 - len(set(bigrams)) / len(bigrams) if bigrams else 0.0

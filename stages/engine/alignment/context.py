@@ -1,81 +1,124 @@
-"""What an aligning stage works with: the policy, its scorers, and prompts for each purpose."""
+"""What an aligning stage works with: the policy, the reference model, the scorers and the prompts."""
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from trueup.configs.schema import AlignmentConfig
 from trueup.data.decontaminate import unseen_test_examples
 from trueup.data.formats.load import read_examples
 from trueup.data.prompts import Prompt, default_max_new_tokens, sample_prompts
 from trueup.data.splits import Split, split_of
 from trueup.data.types import Example
-from trueup.stages.engine.alignment.answers import Answer, as_answers, sample_answers, score_answers
+from trueup.stages.engine.alignment.answers import (
+    Answer,
+    Floats,
+    as_answers,
+    sample_completions,
+    score_answers,
+)
 from trueup.stages.engine.alignment.reference import Reference
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.loading import load_policy
+from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.base import open_scorer
+from trueup.stages.engine.scorers.base import Scorer, open_scorer
+from trueup.stages.engine.scorers.models import RewardModel
 from trueup.stages.engine.training import supervised
 
-Scores = NDArray[np.float64]
+LR_SCALE = 0.25  # an aligning stage's factor on the default learning rate for fine-tuning
 
 
-class AlignmentContext:
-    """Until the loop starts, the policy answers as the SFT model: its adapters add nothing yet."""
+@dataclass(frozen=True)
+class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
+    """Until training starts, the policy answers as the SFT model does, since new adapters add nothing."""
 
-    def __init__(self, job: Job, lr_scale: float) -> None:
+    job: Job[Config]
+    policy: Network
+    reference: Reference
+    scorers: Mapping[str, Scorer]  # by role: "reward" and "judge", where the stage has them
+    examples: list[Example]  # the prompts of all splits
+    dropped: Mapping[str, int]  # the records that could not be read as prompts, by reason
+    max_length: int
+    max_new_tokens: int
+    derived: Mapping[str, Any]  # the values chosen for the keys that are null, such as `learning_rate`
+
+    @classmethod
+    def load(cls, job: Job[Config]) -> AlignmentContext[Config]:
+        """Read the prompts, open the scorers, and load the SFT model as the policy to train."""
         assert job.start
-        self.job, recipe, device = job, job.recipe, job.accelerator.device
-        self._examples, self.counts = read_examples(recipe.prompts_of(job.stage), "prompts")
-        named = {"reward": job.scorer, "judge": job.judge if job.judge != job.scorer else ()}
-        self.scorers = {
-            role: open_scorer(own, device, recipe.precision) for role, own in named.items() if own
-        }
-        self.policy = load_policy(job.start, device, recipe.precision)
-        self.length = supervised.max_length(recipe, job.stage, self.policy.max_positions)
-        self.new_tokens = default_max_new_tokens(
-            self._examples, self.policy.codec, self.length, job.config.max_new_tokens
-        )
-        self.derived: dict[str, Any] = supervised.make_trainable(job, self.policy, lr_scale)
-        self.derived |= {"max_length": self.length, "max_new_tokens": self.new_tokens}
-        self.reference = Reference(self.policy)
+        recipe = job.recipe
+        device = job.accelerator.device
+        examples, dropped = read_examples(recipe.prompts_of(job.stage), "prompts")
 
-    def prompts(self, split: Split, most: int, counts: Counter[str] | None = None) -> list[Prompt]:
-        recipe, counts = self.job.recipe, self.counts if counts is None else counts
-        own: list[Example] = []
-        if split != "test":
-            own = [example for example in self._examples if split_of(example, recipe.held_out) == split]
-        elif most:
-            own = unseen_test_examples(
-                recipe, self.job.stage, self._examples, counts, self.job.split_by_first_turn
-            )
-        by_record = any(scorer.takes_record for scorer in self.scorers.values())
-        room = self.length - self.new_tokens
-        drawn = sample_prompts(own, self.policy.codec, room, recipe.seed, counts, by_record=by_record)
-        return list(itertools.islice(drawn, most))
+        scorers = {}
+        if job.scorer:
+            scorers["reward"] = open_scorer(job.scorer, device, recipe.precision)
+        if job.judge and job.judge != job.scorer:
+            scorers["judge"] = open_scorer(job.judge, device, recipe.precision)
 
-    def answer(self, prompts: Sequence[Prompt], title: str, temperature: float | None = None) -> list[Answer]:
-        temperature = self.job.config.temperature if temperature is None else temperature
-        replies = sample_answers(self.job, self.policy, prompts, self.new_tokens, temperature, title)
-        return as_answers(self.policy, replies)
+        policy = load_policy(job.start, device, recipe.precision)
+        max_length = supervised.max_length(recipe, job.stage, policy.max_positions)
+        max_new_tokens = default_max_new_tokens(examples, policy.codec, max_length, job.config.max_new_tokens)
+        derived = supervised.make_trainable(job, policy, LR_SCALE)
+        derived |= {"max_length": max_length, "max_new_tokens": max_new_tokens}
+        reference = Reference(policy)
+        return cls(job, policy, reference, scorers, examples, dropped, max_length, max_new_tokens, derived)
 
-    def answer_with_kl(self, prompts: Sequence[Prompt], title: str = "") -> tuple[list[Answer], Scores]:
+    def prompts(self, split: Split, limit: int, counts: Counter[str]) -> list[Prompt]:
+        """Up to `limit` prompts of the split, in random order. Those left out are added to `counts`."""
         job = self.job
-        replies = sample_answers(job, self.policy, prompts, self.new_tokens, job.config.temperature, title)
-        return as_answers(self.policy, replies), np.array(
-            map_across_ranks(job.accelerator, self.reference.kl, replies)
+        if not limit:
+            return []
+        if split == "test":
+            examples = unseen_test_examples(
+                job.recipe, job.stage, self.examples, counts, job.split_by_first_turn
+            )
+        else:
+            examples = [e for e in self.examples if split_of(e, job.recipe.held_out) == split]
+        by_record = any(scorer.takes_record for scorer in self.scorers.values())
+        max_prompt_tokens = self.max_length - self.max_new_tokens
+        prompts = sample_prompts(
+            examples, self.policy.codec, max_prompt_tokens, job.recipe.seed, counts, by_record=by_record
         )
+        return list(itertools.islice(prompts, limit))
 
-    def contest(
-        self, role: str, prompts: Sequence[Prompt], base: Sequence[Answer], *others: Sequence[Answer]
-    ) -> list[Scores]:
-        """For each of the others, the (2, prompts) scores of the base answers and of its own."""
+    def sample(self, prompts: Sequence[Prompt], title: str = "", *, greedy: bool = False) -> list[Answer]:
+        """The policy's answer to each prompt, with a progress bar if there is a title."""
+        temperature = 0.0 if greedy else self.job.config.temperature
+        completions = sample_completions(
+            self.job, self.policy, prompts, self.max_new_tokens, temperature, title
+        )
+        return as_answers(self.policy, completions)
+
+    def sample_with_kl(self, prompts: Sequence[Prompt], title: str = "") -> tuple[list[Answer], Floats]:
+        """The same answers, and each one's estimate of the KL divergence from the reference."""
+        job = self.job
+        completions = sample_completions(
+            job, self.policy, prompts, self.max_new_tokens, job.config.temperature, title
+        )
+        kl = map_across_ranks(job.accelerator, self.reference.kl, completions)
+        return as_answers(self.policy, completions), np.array(kl)
+
+    def score_against_baseline(
+        self, role: str, prompts: Sequence[Prompt], baseline: Sequence[Answer], *rivals: Sequence[Answer]
+    ) -> list[Floats]:
+        """For each rival set of answers, the (2, prompts) scores of the baseline and of that rival."""
         scorer = self.scorers[role]
-        if scorer.compares:
-            return [score_answers(self.job, scorer, prompts, base, own) for own in others]
-        first, *rest = score_answers(self.job, scorer, prompts, base, *others)
-        return [np.stack([first, own]) for own in rest]
+        if scorer.compares:  # A chat judge's score of an answer depends on what it is compared with.
+            return [score_answers(self.job, scorer, prompts, baseline, rival) for rival in rivals]
+        baseline_scores, *rival_scores = score_answers(self.job, scorer, prompts, baseline, *rivals)
+        return [np.stack([baseline_scores, scores]) for scores in rival_scores]
+
+    @cached_property  # Comparing two vocabularies is too slow to do in each iteration.
+    def token_reward_model(self) -> RewardModel | None:
+        """The reward model, if it is the whole reward and can read the policy's token ids as they are."""
+        (weight, model), *other_parts = self.scorers["reward"].parts
+        if other_parts or weight != 1 or not isinstance(model, RewardModel):
+            return None
+        return model if model.reads_ids_of(self.policy.codec, self.max_length) else None

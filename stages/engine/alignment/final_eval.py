@@ -1,11 +1,13 @@
-"""Did the model get better? The SFT and the aligned model answer the same held-out prompts."""
+"""The final evaluation, or verdict: the SFT model and the aligned model answer the same test prompts."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from trueup.data.prompts import Prompt
 from trueup.stages.engine.alignment.answers import Answer, describe, score_answers
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.statistics import ci_half_width, mean, win_rate
@@ -14,61 +16,86 @@ SAMPLES_KEPT = 8
 BEST_OF = 4
 
 
-class Verdict:
-    """Made before training, when the policy can still give the SFT model's answers."""
+class FinalEvaluation:
+    """Compares the aligned policy with three baselines: SFT, greedy SFT, and best-of-n SFT."""
 
-    def __init__(self, setting: AlignmentContext) -> None:
-        self._setting, job = setting, setting.job
-        self._prompts = setting.prompts("test", job.config.test_prompts)
-        setting.counts["test prompts"] = len(self._prompts)
-        self._best_of = (job.config.best_of or BEST_OF) if "reward" in setting.scorers else 1
-        setting.derived["best_of"] = self._best_of
-        # Named by the prompts, because a checkpoint of an earlier release may have answers to other ones.
+    def __init__(self, context: AlignmentContext, prompts: Sequence[Prompt]) -> None:
+        # Without a reward, there is nothing to pick the best of n by.
+        self.best_of = (context.job.config.best_of or BEST_OF) if "reward" in context.scorers else 1
+        self._context = context
+        self._prompts = list(prompts)
+        self._baselines: dict[str, list[Answer]] = {}
+
+    def record_baselines(self) -> None:
+        """Sample the baselines' answers. Call this before training, while the policy is the SFT model."""
+        if not self._prompts:
+            return
+        # The key names the prompts, because an earlier release's checkpoint may hold answers to other ones.
         digest = xxhash.xxh64_hexdigest(ascii([prompt.original for prompt in self._prompts]).encode())
-        self._answers = job.checkpoints.once(f"baselines {digest}", self._baselines) if self._prompts else {}
+        self._baselines = self._context.job.checkpoints.once(f"baselines {digest}", self._sample_baselines)
 
-    def measure(self) -> dict[str, Any]:
-        setting, prompts, stage = self._setting, self._prompts, self._setting.job.stage
-        if not prompts:
+    def evaluate(self) -> dict[str, Any]:
+        """Sample from the policy as it is now. Returns the metrics for the stage's manifest."""
+        if not self._prompts:
             return {"test_prompts": 0, "kl": None, "samples": []}
-        own, kl = setting.answer_with_kl(prompts, f"{stage.upper()} answers")
-        sft, others = self._answers["sft"], {stage: own} | self._answers
-        del others["sft"]
-        metrics: dict[str, Any] = {"test_prompts": len(prompts), "kl": mean(kl)}
-        if "best_of_n" in others:  # an upper bound (Beirami et al., 2024)
-            metrics["best_of"] = self._best_of
-            metrics["best_of_n_kl"] = math.log(self._best_of) - 1 + 1 / self._best_of
-        # The first prompts of a random order, not the ones that look best.
-        samples = [
-            {"prompt": prompt.turns[-1]["content"], "sft": before["text"], stage: after["text"]}
-            for prompt, before, after in zip(prompts[:SAMPLES_KEPT], sft, own, strict=False)
-        ]
-        for role in setting.scorers:
-            scores = dict(zip(others, setting.contest(role, prompts, sft, *others.values()), strict=True))
-            before, after = scores[stage]
-            metrics[f"sft_{role}"] = mean(before)
-            metrics |= {f"{model}_{role}": mean(pair[1]) for model, pair in scores.items()}
-            metrics[f"{role}_gain_margin"] = ci_half_width([[gain] for gain in after - before])
-            longer = np.array([len(a["text"]) - len(b["text"]) for a, b in zip(own, sft, strict=True)])
-            contests = {
-                role: win_rate(after - before),
-                f"{role}_equal_length": win_rate(after - before, longer),
-            }
-            if "best_of_n" in scores:
-                contests[f"best_of_n_{role}"] = win_rate(scores["best_of_n"][1] - scores["best_of_n"][0])
-            for name, (rate, interval) in contests.items():
-                metrics |= {f"{name}_win_rate": rate, f"{name}_win_interval": interval}
-        for model, answers in ({"sft": sft} | others).items():
-            metrics |= {f"{model}_{name}": value for name, value in describe(answers).items()}
-        return metrics | {"samples": samples}
+        stage = self._context.job.stage
+        aligned, kl = self._context.sample_with_kl(self._prompts, f"{stage.upper()} answers")
+        sft = self._baselines["sft"]
+        rivals = {stage: aligned} | {name: self._baselines[name] for name in self._baselines if name != "sft"}
 
-    def _baselines(self) -> dict[str, list[Answer]]:
-        setting, prompts, count = self._setting, self._prompts, len(self._prompts)
-        # The first round shares its random numbers with the aligned model's answers, which steadies the gain.
-        drawn = setting.answer(prompts * self._best_of, "SFT answers")
-        rounds = [drawn[start : start + count] for start in range(0, len(drawn), count)]
-        answers = {"sft": rounds[0], "sft_greedy": setting.answer(prompts, "greedy SFT answers", 0.0)}
-        if self._best_of > 1:
-            best = score_answers(setting.job, setting.scorers["reward"], prompts, *rounds).argmax(0)
-            answers["best_of_n"] = [rounds[number][index] for index, number in enumerate(best)]
-        return answers
+        metrics: dict[str, Any] = {"test_prompts": len(self._prompts), "kl": mean(kl)}
+        if "best_of_n" in rivals:
+            metrics["best_of"] = self.best_of
+            # This is an upper bound (Beirami et al., 2024).
+            metrics["best_of_n_kl"] = math.log(self.best_of) - 1 + 1 / self.best_of
+        for role in self._context.scorers:
+            metrics |= self._compare_scores(role, sft, rivals)
+        for model, answers in ({"sft": sft} | rivals).items():
+            metrics |= {f"{model}_{name}": value for name, value in describe(answers).items()}
+        # The samples are the first prompts of a random order, and not the ones that look best.
+        metrics["samples"] = [
+            {"prompt": prompt.turns[-1]["content"], "sft": before["text"], stage: after["text"]}
+            for prompt, before, after in zip(self._prompts[:SAMPLES_KEPT], sft, aligned, strict=False)
+        ]
+        return metrics
+
+    def _compare_scores(
+        self, role: str, sft: list[Answer], rivals: dict[str, list[Answer]]
+    ) -> dict[str, Any]:
+        """Mean scores and win rates against the SFT model, by the scorer of that role."""
+        stage = self._context.job.stage
+        score_pairs = self._context.score_against_baseline(role, self._prompts, sft, *rivals.values())
+        scores = dict(zip(rivals, score_pairs, strict=True))
+        gains = {model: rival_scores - sft_scores for model, (sft_scores, rival_scores) in scores.items()}
+
+        metrics: dict[str, Any] = {f"sft_{role}": mean(scores[stage][0])}
+        metrics |= {f"{model}_{role}": mean(rival_scores) for model, (_, rival_scores) in scores.items()}
+        metrics[f"{role}_gain_margin"] = ci_half_width([[gain] for gain in gains[stage]])
+
+        extra_characters = _characters(rivals[stage]) - _characters(sft)
+        win_rates = {
+            role: win_rate(gains[stage]),
+            f"{role}_equal_length": win_rate(gains[stage], extra_characters),
+        }
+        if "best_of_n" in gains:
+            win_rates[f"best_of_n_{role}"] = win_rate(gains["best_of_n"])
+        for name, (rate, interval) in win_rates.items():
+            metrics |= {f"{name}_win_rate": rate, f"{name}_win_interval": interval}
+        return metrics
+
+    def _sample_baselines(self) -> dict[str, list[Answer]]:
+        context = self._context
+        prompts = self._prompts
+        sampled = context.sample(prompts * self.best_of, "SFT answers")
+        draws = [sampled[start : start + len(prompts)] for start in range(0, len(sampled), len(prompts))]
+        # The first draw has the random numbers of the aligned model's answers, which steadies the gain.
+        baselines = {"sft": draws[0]}
+        baselines["sft_greedy"] = context.sample(prompts, "greedy SFT answers", greedy=True)
+        if self.best_of > 1:
+            best_draws = score_answers(context.job, context.scorers["reward"], prompts, *draws).argmax(0)
+            baselines["best_of_n"] = [draws[draw][index] for index, draw in enumerate(best_draws)]
+        return baselines
+
+
+def _characters(answers: Sequence[Answer]) -> np.ndarray:
+    return np.array([len(answer["text"]) for answer in answers])

@@ -1,87 +1,66 @@
-"""The arithmetic of PPO (Schulman et al., 2017), as Ziegler et al. (2019) apply it to text."""
+"""The losses of PPO, GRPO, DPO and the reward model. Each takes tensors and returns unreduced tensors."""
 
-from dataclasses import dataclass
-
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
-def token_rewards(log_ratio: Tensor, scores: Tensor, mask: Tensor, kl_weight: float) -> Tensor:
-    """Each token pays for its distance from the reference, and the last one earns the score.
+def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """PPO's clipped surrogate objective (Schulman et al., 2017), negated so that it is minimised.
 
     Args:
-        log_ratio: (episodes, tokens) policy minus reference log-probabilities.
-        scores: (episodes,) rewards of the whole answers.
-        mask: (episodes, tokens) true on real tokens, which come first.
+        logprobs: (tokens,) log-probabilities under the policy as it is now.
+        old_logprobs: (tokens,) log-probabilities under the policy that sampled the tokens.
+        advantages: (tokens,) advantages.
+        clip: How far from 1 the probability ratio may move and still lower the loss.
+
+    Returns:
+        (tokens,) losses.
     """
-    rewards = torch.where(mask, -kl_weight * log_ratio, 0.0)
-    return rewards.scatter_add(1, mask.sum(1, keepdim=True) - 1, scores[:, None])
-
-
-def advantages(rewards: Tensor, values: Tensor, mask: Tensor, gae_lambda: float) -> Tensor:
-    """(episodes, tokens) generalised advantages, undiscounted. Nothing is earned after the last token."""
-    values = torch.where(mask, values, 0.0)
-    errors = torch.where(mask, rewards + torch.nn.functional.pad(values[:, 1:], (0, 1)) - values, 0.0)
-    for position in reversed(range(errors.shape[1] - 1)):
-        errors[:, position] += gae_lambda * errors[:, position + 1]
-    return errors
-
-
-def whiten(values: Tensor) -> Tensor:
-    """Zero mean and unit variance. Values that hardly differ stay small instead of turning into noise."""
-    return (values - values.mean()) / values.std(correction=0).clamp(min=1e-2)
-
-
-def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """(tokens,) clipped surrogate losses."""
     ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
-def kl_loss(logprobs: Tensor, old_logprobs: Tensor, reference: Tensor) -> Tensor:
-    """(tokens,) estimates of KL from the reference. The ratio makes their gradient that of the KL, too."""
-    gap = reference - logprobs
-    return (logprobs - old_logprobs).exp() * (gap.expm1() - gap)
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the squared error, with no gain from moving a value more than `clip` away from its old one.
 
-
-def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    """(tokens,) squared errors, with no gain from moving more than `clip` away from the old value."""
+    All three tensors and the result have the shape (tokens,).
+    """
     clipped = old_values + (values - old_values).clamp(-clip, clip)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
 
 
-def explained_variance(values: Tensor, outcomes: Tensor) -> float:
-    variance = outcomes.var(correction=0)
-    return float(1 - (outcomes - values).var(correction=0) / variance) if variance > 1e-8 else 0.0
+def k3_kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The k3 estimate of KL(policy || reference) from sampled tokens: r - 1 - log r, for r = ref / policy.
 
-
-def adapted_kl_weight(weight: float, kl: float, target: float) -> float:
-    """Ziegler et al.'s proportional controller, moving by at most 5% for each batch."""
-    return weight * (1 + 0.25 * min(max(kl / target - 1, -0.2), 0.2))
-
-
-def braking(kl: float, target: float) -> float:
-    """A factor on the KL weight of a batch that is past the target.
-
-    The controller alone lets KL overshoot in a short run, and a faster one makes it swing.
+    It is unbiased and never negative. Both tensors and the result have the shape (tokens,).
     """
-    return min(max(kl / target, 1.0), 3.0) ** 2
+    log_r = reference_logprobs - logprobs
+    return log_r.expm1() - log_r
 
 
-@dataclass
-class RewardScale:
-    """Running moments of all rewards so far. In their units, one KL weight suits any scorer."""
+def kl_penalty(logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """`k3_kl` as a loss. The probability ratio makes its expected gradient that of the KL divergence.
 
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
+    All three tensors and the result have the shape (tokens,).
+    """
+    kl = k3_kl(logprobs, reference_logprobs)
+    return (logprobs - old_logprobs).exp() * kl
 
-    def normalise(self, rewards: list[float]) -> Tensor:
-        for reward in rewards:
-            self.count += 1
-            change = reward - self.mean
-            self.mean += change / self.count
-            self.squares += change * (reward - self.mean)
-        deviation = (self.squares / self.count) ** 0.5
-        return torch.tensor((np.array(rewards) - self.mean) / (deviation or 1.0), dtype=torch.float32)
+
+def bradley_terry_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """The negative log-likelihood that the chosen answer is preferred (Bradley and Terry, 1952).
+
+    Args:
+        chosen: (pairs,) scores of the preferred answers.
+        rejected: (pairs,) scores of their alternatives.
+
+    Returns:
+        (pairs,) losses.
+    """
+    return F.softplus(rejected - chosen)
+
+
+def preference_accuracy(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """From (pairs,) scores: 1 where the chosen answer scores higher, 0 where lower, and a half for a tie."""
+    return ((chosen - rejected).detach().sign() + 1) / 2

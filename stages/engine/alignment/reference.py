@@ -1,4 +1,4 @@
-"""The SFT model, from which an aligned model's distance is measured."""
+"""The reference model: the frozen SFT model, from which the policy's KL divergence is measured."""
 
 import copy
 from collections.abc import Sequence
@@ -19,24 +19,30 @@ from trueup.stages.engine.modeling.packing import Indices
 
 
 class Reference:
-    """The policy as it is when this is made, which is before any update or checkpoint reaches it."""
+    """The policy as it is when this is made, which must be before any update or checkpoint reaches it."""
 
     def __init__(self, policy: Network) -> None:
-        # With adapters, switching them off gives it for free.
+        # A policy with adapters needs no copy: with the adapters switched off, it is the reference.
         self._network = policy if policy.adapter else replace(policy, model=copy.deepcopy(policy.model))
 
     def logprobs(
         self, sequences: Sequence[Tokens], targets: Sequence[Indices], temperature: float = 1.0
     ) -> list[Tensor]:
-        with self._network.adapter.disable_adapter() if self._network.adapter else nullcontext():
+        """For each sequence, the (targets,) log-probabilities of the tokens at its target positions."""
+        adapter = self._network.adapter
+        with adapter.disable_adapter() if adapter else nullcontext():
             return infer(self._network, partial(token_logprobs, temperature=temperature), sequences, targets)
 
-    def log_ratios(self, replies: Sequence[Completion]) -> list[Tensor]:
-        """For each reply, (tokens,) log-probabilities as sampled minus the reference's."""
-        targets = [len(reply.request.prompt) + np.arange(len(reply.tokens)) for reply in replies]
-        own = self.logprobs(list(map(whole_ids, replies)), targets, replies[0].request.temperature)
-        return [torch.tensor(reply.logprobs) - values for reply, values in zip(replies, own, strict=True)]
+    def log_ratios(self, completions: Sequence[Completion]) -> list[Tensor]:
+        """For each completion, the (tokens,) log-probabilities as sampled minus those under the reference."""
+        sequences = [whole_ids(completion) for completion in completions]
+        targets = [len(c.request.prompt) + np.arange(len(c.tokens)) for c in completions]
+        reference_logprobs = self.logprobs(sequences, targets, completions[0].request.temperature)
+        return [
+            torch.tensor(completion.logprobs) - logprobs
+            for completion, logprobs in zip(completions, reference_logprobs, strict=True)
+        ]
 
-    def kl(self, replies: Sequence[Completion]) -> list[float]:
-        """For each reply, an estimate of the KL divergence of its policy from the reference."""
-        return [float(ratios.sum()) for ratios in self.log_ratios(replies)]
+    def kl(self, completions: Sequence[Completion]) -> list[float]:
+        """For each completion, its summed log-ratio. The mean of these estimates KL(policy || reference)."""
+        return [float(log_ratio.sum()) for log_ratio in self.log_ratios(completions)]

@@ -1,100 +1,250 @@
-"""Episodes: answers sampled from the policy, with their rewards and their distance from the reference."""
+"""The data of one on-policy iteration, in the order in which it is made.
+
+1. `collect_rollouts` samples answers, scores them, and measures their log-ratios to the reference.
+2. `make_experiences` joins them with the stage's advantages, as a batch for the trainer.
+3. `forward_policy` runs the policy on a micro-batch of those, for the stage's loss function.
+"""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from trueup.configs.schema import OnPolicyConfig
+from trueup.data.chat.codec import ChatCodec
 from trueup.data.prompts import Prompt
 from trueup.data.types import Tokens
-from trueup.stages.engine.alignment.answers import score_texts, whole_ids
+from trueup.stages.engine.alignment.answers import Answer, as_answers, score_texts, whole_ids
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
+from trueup.stages.engine.modeling.forward import token_logprobs
+from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import Indices
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.models import RewardModel
+
+# The largest importance weight of a token that the bf16 sampler found less likely than the policy does.
+MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 @dataclass(frozen=True)
-class Episode:
-    """One answer. The tensors have a row for each of its tokens, and are on the CPU."""
+class Rollouts:
+    """An iteration's answers. Each list has an entry for each answer, and a prompt's answers are adjacent.
 
-    ids: Tokens  # prompt and answer
-    text: str
-    stopped: bool
-    score: float
-    logprobs: Tensor  # as sampled
-    log_ratio: Tensor  # those, minus the reference's
-    features: Tensor  # for a critic: what the models knew just before each token
+    Each tensor in the lists has a row for each token of its answer, and is on the CPU.
+    """
+
+    answers: list[Answer]
+    sequences: list[Tokens]  # the token ids of the prompt and the answer
+    scores: list[float]  # as the scorer gave them
+    logprobs: list[Tensor]  # as sampled
+    log_ratios: list[Tensor]  # those minus the reference's log-probabilities
+    critic_features: list[Tensor]  # an empty list unless they were asked for
+
+    @classmethod
+    def concatenate(cls, shards: Sequence[Rollouts]) -> Rollouts:
+        columns = ([getattr(shard, field.name) for shard in shards] for field in fields(cls))
+        return cls(*(list(itertools.chain(*column)) for column in columns))
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [len(logprobs) for logprobs in self.logprobs]
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """(answers, tokens), true on real tokens and false on the padding after them."""
+        return torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]
+
+    @cached_property
+    def mean_kl(self) -> float:
+        """The estimate of KL(policy || reference), in nats per answer."""
+        return sum(float(log_ratio.sum()) for log_ratio in self.log_ratios) / len(self.answers)
+
+    @property
+    def padded_log_ratios(self) -> Tensor:
+        """The log-ratios as one (answers, tokens) tensor."""
+        return pad_sequence(self.log_ratios, batch_first=True)
+
+    @property
+    def unfinished(self) -> Tensor:
+        """(answers,), true where an answer was cut off at the token limit."""
+        return torch.tensor([not answer["stopped"] for answer in self.answers])
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """Repeat (answers,) values for each of the answer's tokens, to the shape (tokens,)."""
+        return values.repeat_interleave(torch.tensor(self.lengths))
+
+
+def collect_rollouts(
+    context: AlignmentContext[OnPolicyConfig],
+    prompts: Sequence[Prompt],
+    iteration: int,
+    *,
+    with_critic_features: bool = False,
+) -> Rollouts:
+    """Sample `samples_per_prompt` answers to each prompt from the policy as it is now, and score them.
+
+    The processes share the prompts, and all of them get all the rollouts.
+    """
+    job = context.job
+    config = job.config
+    # An answer's seed depends on its place in the iteration, and not on which process samples it.
+    seeds = (f"{job.recipe.seed} {iteration} {row}" for row in itertools.count())
+    groups = []
+    for prompt in prompts:
+        requests = [
+            Request(prompt.ids, context.max_new_tokens, config.temperature, seed, with_critic_features)
+            for seed in itertools.islice(seeds, config.samples_per_prompt)
+        ]
+        groups.append((prompt, requests))
+    shards = map_across_ranks(job.accelerator, lambda shard: [_collect_shard(context, shard)], groups)
+    return Rollouts.concatenate(shards)
+
+
+def _collect_shard(context: AlignmentContext, groups: list[tuple[Prompt, list[Request]]]) -> Rollouts:
+    """Sample and score this process's share of an iteration."""
+    policy = context.policy
+    completions = Sampler(policy).generate([request for _, requests in groups for request in requests])
+    answers = as_answers(policy, completions)
+
+    reward_states: Sequence[Tensor | None]
+    if context.token_reward_model:
+        closed = [_closed_by_end_of_turn(completion, policy.codec) for completion in completions]
+        last_prompt_positions = [len(completion.request.prompt) - 1 for completion in completions]
+        scores, reward_states = context.token_reward_model.read(closed, last_prompt_positions)
+    else:
+        texts = (answer["text"] for answer in answers)
+        work = [(prompt, list(itertools.islice(texts, len(requests)))) for prompt, requests in groups]
+        scores = list(itertools.chain(*score_texts(context.scorers["reward"], work)))
+        reward_states = [None] * len(completions)
+
+    return Rollouts(
+        answers=answers,
+        sequences=[whole_ids(completion) for completion in completions],
+        scores=scores,
+        logprobs=[torch.tensor(completion.logprobs) for completion in completions],
+        log_ratios=context.reference.log_ratios(completions),
+        critic_features=[
+            _critic_features(completion, states)
+            for completion, states in zip(completions, reward_states, strict=True)
+            if completion.request.keep_states
+        ],
+    )
+
+
+def _closed_by_end_of_turn(completion: Completion, codec: ChatCodec) -> Tokens:
+    """The conversation as the reward model was trained to see it, with the end-of-turn token last."""
+    ids = whole_ids(completion)
+    if ids[-1] == codec.end_of_call:
+        return ids
+    without_stop_token = ids[:-1] if completion.stopped else ids
+    return np.append(without_stop_token, np.int32(codec.end_of_turn))
+
+
+def _critic_features(completion: Completion, reward_states: Tensor | None) -> Tensor:
+    """(tokens, features): the models' hidden states before each token, and the token's position."""
+    length = len(completion.tokens)
+    hidden_states = [torch.stack(completion.states).cpu()]
+    if reward_states is not None:
+        hidden_states.append(reward_states[:length])
+    normalized = [F.layer_norm(states, states.shape[1:]) for states in hidden_states]
+    # The penalty for an unfinished answer depends on how near the token limit is, which no model is told.
+    elapsed = torch.arange(length)[:, None] * (4 / completion.request.max_new_tokens)
+    return torch.cat([*normalized, elapsed], dim=1)
+
+
+def critic_feature_size(context: AlignmentContext) -> int:
+    reward_model = context.token_reward_model
+    reward_size = reward_model.network.hidden_size if reward_model else 0
+    return context.policy.hidden_size + reward_size + 1
+
+
+@dataclass
+class Experience:
+    """One row of the rollouts as an item of a training batch. Its tensors have the shape (tokens,)."""
+
+    sequence: Tokens  # the token ids of the prompt and the answer
+    sampled_logprobs: Tensor
+    log_ratio: Tensor
+    advantages: Tensor
+    # In bf16, merging the adapters for sampling rounds small updates away, so the sampler is not quite the
+    # policy. The old log-probabilities are then recorded by the first training forward.
+    recorded_logprobs: Tensor | None = None
 
     @property
     def targets(self) -> Indices:
-        return np.arange(len(self.ids) - len(self.logprobs), len(self.ids))
+        """The positions of the answer's tokens in the sequence."""
+        return np.arange(len(self.sequence) - self.terms, len(self.sequence))
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return [self.sequence]
+
+    @property
+    def terms(self) -> int:
+        return len(self.advantages)
 
 
-class Rollouts:
-    def __init__(self, setting: AlignmentContext, *, for_critic: bool) -> None:
-        self._setting, self._policy, self._for_critic = setting, setting.policy, for_critic
-        (weight, model), *others = setting.scorers["reward"].parts
-        self._reader: RewardModel | None = None  # a reward model that takes the sampled ids as they are
-        if isinstance(model, RewardModel) and weight == 1 and not others:
-            self._reader = model if model.reads_ids_of(self._policy.codec, setting.length) else None
-        self.feature_width = (
-            self._policy.hidden_size + (self._reader.network.hidden_size if self._reader else 0) + 1
-        )
+def make_experiences(rollouts: Rollouts, advantages: Tensor) -> list[Experience]:
+    """The training batch. `advantages` has the shape (tokens,): all answers in turn, without padding."""
+    by_answer = advantages.split(rollouts.lengths)
+    columns = (rollouts.sequences, rollouts.logprobs, rollouts.log_ratios, by_answer)
+    return list(map(Experience, *columns, strict=True))
 
-    def collect(self, prompts: Sequence[Prompt], samples: int, number: int) -> list[Episode]:
-        """The episodes of round `number`, `samples` for each prompt in turn, whichever process drew them."""
-        job, new_tokens = self._setting.job, self._setting.new_tokens
-        seeds = (f"{job.recipe.seed} {number} {row}" for row in itertools.count())
-        temperature = job.config.temperature
-        work = [
-            (
-                p,
-                [
-                    Request(p.ids, new_tokens, temperature, next(seeds), self._for_critic)
-                    for _ in range(samples)
-                ],
-            )
-            for p in prompts
-        ]
-        return map_across_ranks(job.accelerator, self._episodes, work)
 
-    def _episodes(self, work: list[tuple[Prompt, list[Request]]]) -> list[Episode]:
-        replies = Sampler(self._policy).generate([request for _, own in work for request in own])
-        texts = [self._policy.codec.decode(reply.tokens) for reply in replies]
-        read: Sequence[Tensor | None] = [None] * len(replies)
-        if self._reader:
-            starts = [len(reply.request.prompt) - 1 for reply in replies]
-            scores, read = self._reader.read([self._ended(reply) for reply in replies], starts)
-        else:
-            remaining = iter(texts)
-            groups = [(prompt, list(itertools.islice(remaining, len(own)))) for prompt, own in work]
-            scores = list(itertools.chain(*score_texts(self._setting.scorers["reward"], groups)))
-        ratios = self._setting.reference.log_ratios(replies)
-        return [
-            Episode(
-                whole_ids(r), text, r.stopped, score, torch.tensor(r.logprobs), ratio, self._features(r, rows)
-            )
-            for r, text, score, ratio, rows in zip(replies, texts, scores, ratios, read, strict=True)
-        ]
+@dataclass(frozen=True)
+class PolicyOutput:
+    """What a policy loss is computed from: (tokens,) tensors over all the answers of a micro-batch."""
 
-    def _features(self, reply: Completion, read: Tensor | None) -> Tensor:
-        count = len(reply.tokens)
-        if not self._for_critic:
-            return torch.empty(count, 0)
-        states = [torch.stack(reply.states).cpu(), *([] if read is None else [read[:count]])]
-        # How near the token limit is decides about the penalty for not finishing, and no model is told it.
-        elapsed = torch.arange(count)[:, None] * (4 / self._setting.new_tokens)
-        return torch.cat([*(F.layer_norm(rows, rows.shape[1:]) for rows in states), elapsed], dim=1)
+    logprobs: Tensor  # under the policy as it is now; the only one with a gradient
+    old_logprobs: Tensor  # under the policy before this iteration's updates
+    sampled_logprobs: Tensor  # under the sampler; in fp32 these are the old ones
+    reference_logprobs: Tensor
+    advantages: Tensor
 
-    def _ended(self, reply: Completion) -> Tokens:
-        """The conversation as the reward model was trained to see it: closed by the end-of-turn token."""
-        ids, codec = whole_ids(reply), self._policy.codec
-        if ids[-1] == codec.end_of_call:
-            return ids
-        return np.append(ids[:-1] if reply.stopped else ids, np.int32(codec.end_of_turn))
+    def sum_losses(self, losses: Tensor, clip: float) -> dict[str, Tensor]:
+        """The sum of (tokens,) losses and of the diagnostics, which the trainer turns into means."""
+        # A truncated importance weight corrects for the sampler's rounding. In fp32 it is exactly 1.
+        sampler_gap = self.old_logprobs - self.sampled_logprobs
+        total = (sampler_gap.exp().clamp(max=MAX_IMPORTANCE_WEIGHT) * losses).sum()
+        ratio_change = (self.logprobs.detach() - self.old_logprobs).expm1().abs()
+        return {
+            "loss": total,
+            "policy_loss": total,
+            "ratio_change": ratio_change.sum(),
+            "clip_fraction": (ratio_change > clip).float().sum(),
+            "sampler_gap": sampler_gap.abs().sum(),
+        }
+
+
+def forward_policy(policy: Network, batch: list[Experience], temperature: float) -> PolicyOutput:
+    """Run the policy on a micro-batch. In bf16, the first call records the batch's old log-probabilities."""
+
+    def joined(tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors).to(policy.device)
+
+    logprobs = token_logprobs(policy, [e.sequence for e in batch], [e.targets for e in batch], temperature)
+    sampled_logprobs = joined([e.sampled_logprobs for e in batch])
+    sampler_is_exact = policy.dtype == torch.float32
+    return PolicyOutput(
+        logprobs=logprobs,
+        old_logprobs=sampled_logprobs if sampler_is_exact else _record_old_logprobs(batch, logprobs),
+        sampled_logprobs=sampled_logprobs,
+        reference_logprobs=sampled_logprobs - joined([e.log_ratio for e in batch]),
+        advantages=joined([e.advantages for e in batch]),
+    )
+
+
+def _record_old_logprobs(batch: list[Experience], logprobs: Tensor) -> Tensor:
+    """Keep the (tokens,) log-probabilities in the experiences that have none yet. Returns those kept."""
+    kept = []
+    for experience, current in zip(batch, logprobs.detach().split([e.terms for e in batch]), strict=True):
+        if experience.recorded_logprobs is None:
+            experience.recorded_logprobs = current
+        kept.append(experience.recorded_logprobs)
+    return torch.cat(kept)

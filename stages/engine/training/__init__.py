@@ -1,1 +1,1 @@
-"""The one training loop, its optimizers, and the losses' inputs."""
+"""The training loop that every stage drives, its optimizers, and the items that losses are computed on."""

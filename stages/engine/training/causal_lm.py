@@ -18,14 +18,17 @@ from trueup.stages.engine.runtime.distributed import map_across_ranks
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """Tokens, and which of them are to be predicted: without a mask, all but the first."""
+    """Token ids, with a mask of those to predict. Without a mask, all but the first are predicted."""
 
     ids: Tokens
     mask: NDArray[np.bool_] | None = None
 
     @property
     def targets(self) -> Indices:
-        return np.arange(1, len(self.ids)) if self.mask is None else np.flatnonzero(self.mask[1:]) + 1
+        """The positions of the tokens to predict. Nothing comes before the first, so it is never one."""
+        if self.mask is None:
+            return np.arange(1, len(self.ids))
+        return np.flatnonzero(self.mask[1:]) + 1
 
     @property
     def sequences(self) -> list[Tokens]:
@@ -37,7 +40,7 @@ class Text:
 
 
 class Texts(Sequence[Text]):
-    """Windows as texts, each read from disk when it is asked for."""
+    """A corpus's token windows as texts. Each is read from disk when it is asked for."""
 
     def __init__(self, windows: Sequence[Tokens]) -> None:
         self._windows = windows
@@ -50,12 +53,17 @@ class Texts(Sequence[Text]):
 
 
 def next_token_loss(network: Network, texts: list[Text]) -> dict[str, Tensor]:
-    return {"loss": -token_logprobs(network, [t.ids for t in texts], [t.targets for t in texts]).sum()}
+    """The cross-entropy, summed over the texts' target tokens."""
+    logprobs = token_logprobs(network, [text.ids for text in texts], [text.targets for text in texts])
+    return {"loss": -logprobs.sum()}
 
 
 def total_nats(job: Job, network: Network, texts: Sequence[Text]) -> float:
-    def measure(own: list[Text]) -> list[float]:
-        logprobs = infer(network, token_logprobs, [text.ids for text in own], [text.targets for text in own])
+    """The same sum without gradients, for any number of texts, which the processes share."""
+
+    def nats_of(shard: list[Text]) -> list[float]:
+        sequences = [text.ids for text in shard]
+        logprobs = infer(network, token_logprobs, sequences, [text.targets for text in shard])
         return [-float(values.sum()) for values in logprobs]
 
-    return sum(map_across_ranks(job.accelerator, measure, texts))
+    return sum(map_across_ranks(job.accelerator, nats_of, texts))

@@ -1,94 +1,76 @@
-"""The steps that every stage which trains a model takes around the loop."""
+"""The defaults and the steps that stages share before and after training: lengths, LoRA, and saving."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import OptimizationConfig, Recipe
+from trueup.configs.schema import (
+    AlignmentConfig,
+    FinetuneConfig,
+    OptimizationConfig,
+    PretrainConfig,
+    Recipe,
+    SupervisedConfig,
+)
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.loading import save_model
 from trueup.stages.engine.modeling.lora import add_adapters, merge_adapters
 from trueup.stages.engine.modeling.network import DEFAULT_MAX_LENGTH, Network
-from trueup.stages.engine.training.loop import Batch, fit, shuffled_batches
-from trueup.stages.engine.training.optim import adamw, default_learning_rate, trapezoidal_schedule
-from trueup.stages.engine.training.step import Loss, Trainable
+from trueup.stages.engine.training.optim import default_learning_rate
 
 LORA_FROM_PARAMETERS = 50_000_000
 
 
-def max_length(recipe: Recipe, stage: str, context: int, default: int = DEFAULT_MAX_LENGTH) -> int:
-    wanted: int | None = getattr(recipe, stage).max_length
-    if wanted and wanted > context:
+def max_length(recipe: Recipe, stage: str, max_positions: int, default: int = DEFAULT_MAX_LENGTH) -> int:
+    """The stage's `max_length`, or else as much of `default` as fits the model's context."""
+    configured: int | None = getattr(recipe, stage).max_length
+    if configured and configured > max_positions:
         raise UserError(
-            f"{stage}.max_length={wanted}, but the model's context is {context} tokens. Lower it."
+            f"{stage}.max_length={configured}, but the model's context is {max_positions} tokens. Lower it."
         )
-    return wanted or min(default, context)
+    return configured or min(default, max_positions)
 
 
-def uses_lora(recipe: Recipe, stage: str, size: int) -> bool:
-    wanted: bool | None = getattr(recipe, stage).lora
-    adapts = recipe.finetune.pretrained if stage == "finetune" else stage != "pretrain"
-    by_default = adapts and bool(recipe.model) and size >= LORA_FROM_PARAMETERS
-    return by_default if wanted is None else wanted
+def uses_lora(recipe: Recipe, stage: str, parameter_count: int) -> bool:
+    """Whether the stage trains LoRA adapters. Unless its config says, it does on a large published model."""
+    config: SupervisedConfig | AlignmentConfig = getattr(recipe, stage)
+    if config.lora is not None:
+        return config.lora
+    if isinstance(config, PretrainConfig):
+        return False
+    if isinstance(config, FinetuneConfig) and not config.pretrained:
+        return False
+    return bool(recipe.model) and parameter_count >= LORA_FROM_PARAMETERS
 
 
 def make_trainable(
-    job: Job, network: Network, lr_scale: float = 1.0, new_tokens: Sequence[int] = ()
+    job: Job[SupervisedConfig | AlignmentConfig],
+    network: Network,
+    lr_scale: float = 1.0,
+    new_tokens: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """Add adapters if the stage trains with them. Returns the `lora` and `learning_rate` to use."""
-    config = job.config
-    size = network.parameter_count
-    use_lora = uses_lora(job.recipe, job.stage, size)
+    """Add LoRA adapters if the stage trains with them. Returns the `lora` and `learning_rate` to use.
+
+    Args:
+        lr_scale: The stage's factor on the default learning rate.
+        new_tokens: The ids of tokens whose embeddings are trained along with the adapters.
+    """
+    parameter_count = network.parameter_count
+    use_lora = uses_lora(job.recipe, job.stage, parameter_count)
     if use_lora:
         add_adapters(network, job.recipe.lora.rank, new_tokens)
-    return {
-        "lora": use_lora,
-        "learning_rate": config.learning_rate or lr_scale * default_learning_rate(size, use_lora),
-    }
+    lr = job.config.learning_rate or lr_scale * default_learning_rate(parameter_count, use_lora)
+    return {"lora": use_lora, "learning_rate": lr}
 
 
-def step_count(config: OptimizationConfig, per_epoch: int, default_epochs: float) -> int:
-    return config.steps or math.ceil((config.epochs or default_epochs) * per_epoch)
-
-
-def schedule[Item: Trainable](
-    job: Job, items: Sequence[Item], default_epochs: float, size: Callable[[Item], int] | None = None
-) -> tuple[Callable[[int], Iterator[Batch[Item]]], dict[str, Any]]:
-    """A fixed set of items as batches from any step on, and the `steps` and `epochs` to run."""
-    config: OptimizationConfig = job.config
-
-    def places(item: Item) -> int:
-        return min(size(item), config.batch_size) if size else 1
-
-    per_epoch = math.ceil((sum(map(places, items)) if size else len(items)) / config.batch_size)
-    steps = step_count(config, per_epoch, default_epochs)
-    batches = partial(shuffled_batches, items, config.batch_size, job.recipe.seed, places)
-    return batches, {"steps": steps, "epochs": round(steps / per_epoch, 3)}
-
-
-def supervise[Item: Trainable](
-    job: Job,
-    network: Network,
-    items: Sequence[Item],
-    loss: Loss[Item],
-    rate: float,
-    default_epochs: float,
-    *,
-    size: Callable[[Item], int] | None = None,
-    optimizers: Sequence[Any] = (),
-    warmup: float = 0.05,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Train on a fixed set of items. Returns the loop's metrics, and the `steps` and `epochs` that it ran."""
-    batches, length = schedule(job, items, default_epochs, size)
-    optimizers = optimizers or [adamw(network.model.parameters(), rate)]
-    rates = partial(trapezoidal_schedule, steps=length["steps"], warmup=warmup)
-    return fit(job, network, batches, loss, optimizers, length["steps"], rates=rates), length
+def step_count(config: OptimizationConfig, steps_per_epoch: int, default_epochs: float) -> int:
+    """The config's `steps`, or else the steps in its `epochs`."""
+    return config.steps or math.ceil((config.epochs or default_epochs) * steps_per_epoch)
 
 
 def save_merged(job: Job, network: Network) -> int:
-    """Save the stage's model as a stock fp32 folder. Returns its number of parameters."""
+    """Merge any adapters, and save the model as a stock fp32 folder. Returns its number of parameters."""
     if job.accelerator.is_main_process:
         merge_adapters(network)
         save_model(network, job.folder)

@@ -1,8 +1,11 @@
-"""The numbers of each update, sent to TensorBoard, Weights & Biases or MLflow. No text is ever sent."""
+"""Sending each update's metrics to TensorBoard, Weights & Biases or MLflow. No text is ever sent."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+lazy from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
+lazy from wandb import Settings
 
 from trueup.stages.engine.job import Job
 
@@ -11,12 +14,14 @@ PROJECT = "trueup"
 
 @contextmanager
 def tracking(job: Job) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields the function that takes a line of the log."""
-    trackers = [_tracker(job, name) for name in job.recipe.track or () if job.accelerator.is_main_process]
+    """Start the recipe's trackers, and yield a function that sends them a line of the log."""
+    names = job.recipe.track if job.accelerator.is_main_process else None
+    trackers = [_new_tracker(job, name) for name in names or ()]
 
     def track(line: dict[str, Any]) -> None:
         for tracker in trackers:
-            tracker.log({k: v for k, v in line.items() if isinstance(v, int | float)}, step=line["step"])
+            numbers = {name: value for name, value in line.items() if isinstance(value, int | float)}
+            tracker.log(numbers, step=line["step"])
 
     with ExitStack() as stack:
         for tracker in trackers:
@@ -25,18 +30,14 @@ def tracking(job: Job) -> Iterator[Callable[[dict[str, Any]], None]]:
         yield track
 
 
-def _tracker(job: Job, name: str) -> Any:
-    from accelerate import tracking
-
+def _new_tracker(job: Job, name: str) -> Any:
     # The work folder's name has the stage and its fingerprint, so a changed stage gets curves of its own.
     work = job.folder.parent
     run = work.parents[1]
     if name == "tensorboard":
-        return tracking.TensorBoardTracker(work.name, run / name, purge_step=job.checkpoints.step + 1)
+        return TensorBoardTracker(work.name, run / name, purge_step=job.checkpoints.step + 1)
     if name == "mlflow":
-        return tracking.MLflowTracker(PROJECT, run_name=f"{run.name}/{work.name}")
-    from wandb import Settings
-
-    # By default it would also upload the terminal's output, the command line and the git state.
+        return MLflowTracker(PROJECT, run_name=f"{run.name}/{work.name}")
+    # By default wandb would also upload the terminal's output, the command line and the git state.
     settings = Settings(console="off", x_disable_meta=True, disable_git=True, disable_code=True)
-    return tracking.WandBTracker(PROJECT, group=run.name, name=work.name, dir=run, settings=settings)
+    return WandBTracker(PROJECT, group=run.name, name=work.name, dir=run, settings=settings)
