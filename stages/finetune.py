@@ -1,4 +1,4 @@
-"""GPT-1's fine-tuning (Radford et al., 2018): a linear head for one task, with an auxiliary language-model loss.
+"""GPT-1's fine-tuning (Radford et al., 2018): a linear head for a task, and an auxiliary language-model loss.
 
 Each record becomes one or more sequences, which special task tokens delimit. The head reads the hidden state
 at the last token. It is put on the language model, so that one forward serves both losses, and only the saved
@@ -75,9 +75,8 @@ def run(job: Job[FinetuneConfig]) -> Result:
     counts["at max_length"] = sum(max(map(len, sequences)) == max_length for sequences in encoded)
 
     batches, length = plan_batches(job, train, config.epochs)
-    trainer = Trainer(
-        job, network, [adamw(network.model.parameters(), derived["learning_rate"])], length.steps
-    )
+    lr = derived["learning_rate"]
+    trainer = Trainer(job, network, [adamw(network.model.parameters(), lr)], length.steps)
     trainer.fit(batches, partial(task_loss, task=task, lm_weight=config.lm_weight))
 
     predictions = map_across_ranks(job.accelerator, partial(answers, network, task), held_out)

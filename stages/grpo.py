@@ -54,7 +54,7 @@ def run(job: Job[GrpoConfig]) -> Result:
 def grpo_loss(
     config: GrpoConfig, kl_coef: float, policy: Network, batch: list[Experience]
 ) -> dict[str, Tensor]:
-    """PPO's clipped surrogate loss of a micro-batch, plus the KL penalty, which the advantages do not hold."""
+    """PPO's clipped surrogate loss of a micro-batch, plus the KL penalty, which is not in the rewards."""
     output = forward_policy(policy, batch, config.temperature)
     losses = clipped_policy_loss(output.logprobs, output.old_logprobs, output.advantages, config.clip)
     kl = kl_penalty(output.logprobs, output.old_logprobs, output.reference_logprobs)

@@ -52,13 +52,9 @@ def run(job: Job[LabelConfig]) -> Result:
     max_new_tokens = default_max_new_tokens(examples, network.codec, max_length, config.max_new_tokens)
     # Selection prompts give the reward model its held-out pairs. Test prompts stay unseen.
     allowed = [example for example in examples if split_of(example, recipe.held_out) != "test"]
+    max_prompt_tokens = max_length - max_new_tokens
     shuffled = sample_prompts(
-        allowed,
-        network.codec,
-        max_length - max_new_tokens,
-        recipe.seed,
-        counts,
-        by_record=scorer.takes_record,
+        allowed, network.codec, max_prompt_tokens, recipe.seed, counts, by_record=scorer.takes_record
     )
     prompts = list(itertools.islice(shuffled, config.prompts))
     if not prompts:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch.optim import Optimizer
+
 from trueup.configs.schema import GPT2_SIZES, PretrainConfig, Recipe
 from trueup.data.corpus.corpus import Corpus, open_corpus
 from trueup.data.corpus.token_windows import corpus_tokenizer, corpus_windows
@@ -35,6 +37,7 @@ GPT2_CONTEXT = 1024
 
 def run(job: Job[PretrainConfig]) -> Result:
     corpus = open_corpus(job.recipe)
+    optimizers: list[Optimizer]
     if job.start:
         network = load_policy(job.start, job.accelerator.device, job.recipe.precision)
         derived = supervised.make_trainable(job, network)

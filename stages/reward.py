@@ -44,9 +44,8 @@ def run(job: Job[RewardConfig]) -> Result:
     derived = supervised.make_trainable(job, network, LR_SCALE)
     head_of(network.model).requires_grad_(True)  # Adding adapters freezes the new head too.
     batches, length = plan_batches(job, train, DEFAULT_EPOCHS, size_of=lambda ranking: ranking.terms)
-    trainer = Trainer(
-        job, network, [adamw(network.model.parameters(), derived["learning_rate"])], length.steps
-    )
+    lr = derived["learning_rate"]
+    trainer = Trainer(job, network, [adamw(network.model.parameters(), lr)], length.steps)
     trainer.fit(batches, ranking_loss)
 
     scorer = RewardModel(network)
@@ -92,7 +91,7 @@ def sample_sft_answers(job: Job[RewardConfig], examples: list[Example]) -> list[
 
 
 def set_zero_point(job: Job, scorer: RewardModel, sft_answers: list[Conversation]) -> None:
-    """Shift the scores so that the SFT model's answers average zero. The loss fixes only their differences."""
+    """Shift the scores so that the SFT model's answers average zero. The loss sees only differences."""
     model_config = scorer.network.model.config
     model_config.reward_offset = 0.0
     model_config.reward_offset = mean(map_across_ranks(job.accelerator, scorer, sft_answers)) or 0.0

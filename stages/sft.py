@@ -62,9 +62,8 @@ def run(job: Job[SftConfig]) -> Result:
     loss_before = job.checkpoints.once("before", lambda: mean_loss(job, network, held_out))
 
     batches, length = plan_batches(job, train, default_epochs(len(train)))
-    trainer = Trainer(
-        job, network, [adamw(network.model.parameters(), derived["learning_rate"])], length.steps
-    )
+    lr = derived["learning_rate"]
+    trainer = Trainer(job, network, [adamw(network.model.parameters(), lr)], length.steps)
     trainer.fit(batches, chat_loss)
 
     metrics = {"held_out_loss_before": loss_before, "held_out_loss": mean_loss(job, network, held_out)}

@@ -114,7 +114,7 @@ def prepare_data(recipe: Recipe, pairs: list[LabelledText]) -> TranslationData:
 
 
 def smoothed_loss(network: Network, sentences: list[Sentence], smoothing: float) -> dict[str, Tensor]:
-    """Cross-entropy with label smoothing, where a target gives `smoothing` of its weight to all tokens alike."""
+    """Cross-entropy with label smoothing, which spreads `smoothing` of a target's weight over all tokens."""
     model = network.model
     start = [model.config.decoder_start_token_id]
     decoder_inputs = [np.r_[start, sentence.target[:-1]] for sentence in sentences]
@@ -140,9 +140,10 @@ def batches_of_similar_length(
     rng = random.Random(seed)
     while True:
         batches: list[list[Sentence]] = []
-        for pool in itertools.batched(rng.sample(sentences, len(sentences)), BATCHES_PER_POOL * batch_size):
+        shuffled = rng.sample(sentences, len(sentences))
+        for pool in itertools.batched(shuffled, BATCHES_PER_POOL * batch_size, strict=False):
             by_length = sorted(pool, key=lambda sentence: max(map(len, sentence.sequences)))
-            batches += map(list, itertools.batched(by_length, batch_size))
+            batches += map(list, itertools.batched(by_length, batch_size, strict=False))
         yield from rng.sample(batches, len(batches))
 
 

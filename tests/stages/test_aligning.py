@@ -16,9 +16,9 @@ from trueup.configs.schema import GrpoConfig
 from trueup.data.splits import split_of
 from trueup.data.types import Example
 from trueup.stages import dpo, grpo
-from trueup.stages.engine.alignment.on_policy import Experience, clipped_loss
+from trueup.stages.engine.alignment.advantages import group_advantages
 from trueup.stages.engine.alignment.reference import Reference
-from trueup.stages.engine.alignment.rollouts import Episode
+from trueup.stages.engine.alignment.rollouts import Experience
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.statistics import win_rate
 from trueup.stages.engine.training.preference_pairs import encode_rankings
@@ -31,10 +31,10 @@ def align(chain, files, tmp_path):
     """Run a stage on the chain's SFT model. Returns its metrics."""
 
     def run(stage, reward, *settings, judge=None):
-        own = [f"model={chain}/sft", f"ppo.data={files}/chats.jsonl", f"{stage}.learning_rate=2e-3"]
-        own += [f"ppo.reward={files}/rewards.py:{reward}", "held_out=0.4"]
-        own += [f"ppo.judge={files}/rewards.py:{judge}" if judge else "ppo.judge=null"]
-        assert tiny.trueup(stage, *own, *settings, "--out", tmp_path) == 0
+        common = [f"model={chain}/sft", f"ppo.data={files}/chats.jsonl", f"{stage}.learning_rate=2e-3"]
+        common += [f"ppo.reward={files}/rewards.py:{reward}", "held_out=0.4"]
+        common += [f"ppo.judge={files}/rewards.py:{judge}" if judge else "ppo.judge=null"]
+        assert tiny.trueup(stage, *common, *settings, "--out", tmp_path) == 0
         return tiny.manifest(tmp_path / stage)["metrics"]
 
     return run
@@ -60,8 +60,9 @@ def test_the_dpo_loss_and_its_gradient_match_trl(chain, tmp_path):
     policy, reference = (load_policy(chain / stage, tiny.CPU, "fp32") for stage in ("ppo", "sft"))
     examples = [Example([tiny.user(p["prompt"])], (p["chosen"], p["rejected"])) for p in pairs]
     rankings = [
-        dpo.Anchored(
-            **vars(r), reference=[float(x.sum()) for x in Reference(reference).logprobs(*dpo.answers_of([r]))]
+        dpo.RankingWithReference(
+            **vars(r),
+            reference_logprobs=[float(x.sum()) for x in Reference(reference).logprobs(*dpo.answers_of([r]))],
         )
         for r in encode_rankings(examples, policy.codec, 256, Counter())
     ]
@@ -93,7 +94,7 @@ def test_the_grpo_advantages_loss_and_gradient_match_trl(chain, tmp_path):
     trainer.model.train()
     trainer.ref_model.load_state_dict(AutoModelForCausalLM.from_pretrained(chain / "ppo").state_dict())
     batch = trainer._generate_and_score_completions(rows)
-    advantages = grpo.group_advantages(scores.view(3, 4)).flatten()
+    advantages = group_advantages(scores.view(3, 4)).flatten()
     assert_close(advantages, batch["advantages"])
     # As in a second epoch, so that some ratios are clipped.
     old = batch["old_per_token_logps"] = (
@@ -102,17 +103,19 @@ def test_the_grpo_advantages_loss_and_gradient_match_trl(chain, tmp_path):
     theirs = trainer.compute_loss(trainer.model, batch)
 
     experiences = []
-    for row, (asked, said) in enumerate(
+    for row, (in_prompt, in_answer) in enumerate(
         zip(batch["prompt_mask"].bool(), batch["completion_mask"].bool(), strict=True)
     ):
-        ids = torch.cat([batch["prompt_ids"][row][asked], batch["completion_ids"][row][said]]).int().numpy()
-        sampled = old[row][said]
-        episode = Episode(
-            ids, "", True, 0.0, sampled, sampled - batch["ref_per_token_logps"][row][said], sampled
+        ids = (
+            torch.cat([batch["prompt_ids"][row][in_prompt], batch["completion_ids"][row][in_answer]])
+            .int()
+            .numpy()
         )
-        experiences.append(Experience(episode, advantages[row].expand(len(sampled)), 0.2, sampled))
+        sampled = old[row][in_answer]
+        log_ratio = sampled - batch["ref_per_token_logps"][row][in_answer]
+        experiences.append(Experience(ids, sampled, log_ratio, advantages[row].expand(len(sampled))))
     policy = load_policy(chain / "sft", tiny.CPU, "fp32")
-    sums = clipped_loss(GrpoConfig(temperature=0.8), policy, experiences, with_kl=True)
+    sums = grpo.grpo_loss(GrpoConfig(temperature=0.8), 0.2, policy, experiences)
     ours = sums["loss"] / batch["completion_mask"].sum()
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5) and sums["clip_fraction"] > 0
     (ours + theirs).backward()
@@ -211,10 +214,9 @@ def test_run_does_not_optimise_a_reward_model_that_is_no_better_than_chance(chai
     ]
     settings = (f"model={chain}/sft", f"reward.data={tiny.write_jsonl(tmp_path / 'noise.jsonl', pairs)}")
     assert tiny.trueup("run", *settings, "ppo.steps=9", "--out", tmp_path / "run") == 2
-    said = capsys.readouterr().err
-    assert (
-        "better than chance" in said and "What would help" in said and not (tmp_path / "run" / "ppo").exists()
-    )
+    stderr = capsys.readouterr().err
+    assert "better than chance" in stderr and "What would help" in stderr
+    assert not (tmp_path / "run" / "ppo").exists()
     assert tiny.trueup("ppo", "--out", tmp_path / "run") == 0
     assert "better than chance" in capsys.readouterr().err
 

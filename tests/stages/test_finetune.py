@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 from trueup.data.formats.labelled import LabelledText
 from trueup.data.formats.task_encoding import TASK_TOKENS, Task, encode_task_inputs, with_task_tokens
 from trueup.stages.engine.metrics.classification import matthews
-from trueup.stages.finetune import Lesson, task_loss, teach_marks
+from trueup.stages.finetune import EncodedRecord, add_task_embeddings, task_loss
 
 GOOD, BAD, OTHER = ("fox", "owl"), ("bear", "cat"), ("the", "is", "in", "what", "does", "and", "it", "of")
 
@@ -73,7 +73,7 @@ def test_each_kind_of_task_is_recognised_learned_measured_and_used(kind, tmp_pat
 
     good, bad = "the fox is in", "it does cat and"
     if kind == "similarity":
-        grades = [float(printed(capsys, "predict", run, *own)) for own in ((good, bad), (bad, good))]
+        grades = [float(printed(capsys, "predict", run, *texts)) for texts in ((good, bad), (bad, good))]
         assert grades[0] == grades[1] == pytest.approx(2.5, abs=0.5)
     else:
         texts, wanted = {"classification": ([good], "좋음"), "entailment": ([good, bad], "1")}.get(
@@ -102,31 +102,35 @@ def test_the_export_gives_the_same_labels_in_plain_transformers(
     classify = pipeline(
         "text-classification", model, tokenizer=AutoTokenizer.from_pretrained(tmp_path / "export")
     )
-    assert [own["label"] for own in classify(texts, batch_size=8, truncation=True)] == ours and not empty
-    assert np.mean([own == record["label"] for own, record in zip(ours, held_out, strict=False)]) > 0.9
+    assert [
+        result["label"] for result in classify(texts, batch_size=8, truncation=True)
+    ] == ours and not empty
+    assert np.mean([label == record["label"] for label, record in zip(ours, held_out, strict=False)]) > 0.9
 
 
 def test_the_loss_is_gpt_1s():
     network, task = tiny.network("gpt2"), Task("multiple-choice")
-    teach_marks(network, words := with_task_tokens(network.codec.tokenizer, 64))
+    words = with_task_tokens(network.codec.tokenizer, 64)
+    network = add_task_embeddings(network, words)
     cases = [
         LabelledText(("the fox",), "1", ("is in it", "does")),
         LabelledText(("what",), "2", ("owl", "the cat", "the bear is")),
     ]
     network.model.score = torch.nn.Linear(network.hidden_size, 1, bias=False)
-    lessons = list(map(Lesson, encode_task_inputs(task, cases, words), map(task.target, cases), strict=True))
-    sums = task_loss(network, lessons, task, 0.5)
+    inputs = encode_task_inputs(task, cases, words)
+    encoded = list(map(EncodedRecord, inputs, map(task.target, cases), strict=True))
+    sums = task_loss(network, encoded, task, 0.5)
     sums["loss"].backward()
     ours, expected = tiny.gradients(network.model), 0
     network.model.set_attn_implementation("eager")
-    for lesson in lessons:
-        rows = [torch.as_tensor(ids).long()[None] for ids in lesson.sequences]
+    for record in encoded:
+        rows = [torch.as_tensor(ids).long()[None] for ids in record.sequences]
         outputs = [network.model(ids, output_hidden_states=True) for ids in rows]
-        scores = torch.cat([network.model.score(own.hidden_states[-1][0, -1]) for own in outputs])
-        expected += F.cross_entropy(scores, torch.tensor(lesson.target))
+        scores = torch.cat([network.model.score(output.hidden_states[-1][0, -1]) for output in outputs])
+        expected += F.cross_entropy(scores, torch.tensor(record.target))
         following = torch.cat([ids[0, 1:] for ids in rows])
         following[torch.isin(following, torch.tensor(words.convert_tokens_to_ids(TASK_TOKENS)))] = -100
-        expected += 0.5 * F.cross_entropy(torch.cat([own.logits[0, :-1] for own in outputs]), following)
+        expected += 0.5 * F.cross_entropy(torch.cat([output.logits[0, :-1] for output in outputs]), following)
     expected.backward()
     assert sums["loss"].item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(ours, tiny.gradients(network.model), atol=1e-4, rtol=1e-4)
@@ -158,8 +162,12 @@ def test_it_branches_from_a_runs_own_model_and_leaves_the_chain_alone(run, tmp_p
     data = tiny.write_jsonl(tmp_path / "train.jsonl", records("classification"))
     settings = [f"finetune.data={data}", "finetune.steps=12", "--out", run]
     assert tiny.trueup("run", *settings, "--dry-run") == 0
-    said = capsys.readouterr().err
-    assert said.count("skip: up to date") == 5 and "classification into" in said and "translate" not in said
+    stderr = capsys.readouterr().err
+    assert (
+        stderr.count("skip: up to date") == 5
+        and "classification into" in stderr
+        and "translate" not in stderr
+    )
     copy = tiny.without(run, tmp_path / "copy")
     assert tiny.trueup("run", *settings) == 0
     assert list(tiny.manifest(run / "finetune")["parents"]) == ["sft"]

@@ -1,4 +1,4 @@
-from dataclasses import fields
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -9,14 +9,16 @@ from peft import PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trueup.stages.engine.alignment import on_policy
+from trueup.stages import ppo
+from trueup.stages.engine.alignment import kl_control
+from trueup.stages.engine.alignment.advantages import token_rewards
 from trueup.stages.engine.alignment.context import AlignmentContext
-from trueup.stages.engine.alignment.rollouts import Rollouts
+from trueup.stages.engine.alignment.rollouts import collect_rollouts, make_experiences
 from trueup.stages.engine.generation.sampler import Completion, Request
 from trueup.stages.engine.modeling.forward import hidden_states, token_logprobs
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.scorers.models import load_scorer
-from trueup.stages.engine.training.loop import Batch, fit
+from trueup.stages.engine.training.loop import Trainer
 from trueup.stages.engine.training.optim import adamw
 
 
@@ -40,15 +42,15 @@ def column(log, name):
     return np.array([line[name] for line in log if line[name] is not None])
 
 
-def rollouts_for(start, reward, files, folder, new_tokens=24, lora=True):
+def context_and_prompts(start, reward, files, folder, lora=True):
     keys = {
         "ppo__reward": str(reward),
         "ppo__data": f"{files}/chats.jsonl",
-        "ppo__max_new_tokens": new_tokens,
+        "ppo__max_new_tokens": 24,
     }
     job = tiny.job(folder, "ppo", model=str(start), ppo__temperature=0.7, ppo__lora=lora, **keys)
-    setting = AlignmentContext(job, 1.0)
-    return setting, Rollouts(setting, for_critic=True), setting.prompts("train", 12)
+    context = AlignmentContext.load(job)
+    return context, context.prompts("train", 12, Counter())
 
 
 # At these rates the rewards still vary midway, so the critic has something to explain.
@@ -103,44 +105,51 @@ def test_passing_the_kl_budget_stops_with_a_checkpoint(align, tmp_path, guard):
 def test_the_kl_weight_adapts_unless_it_is_fixed(align, monkeypatch):
     falling = column(align("ppo.steps=6", "ppo.kl_target=50")[1], "kl_weight")[::2]
     assert falling == pytest.approx([0.05] * 4 + [0.05 * 0.95, 0.05 * 0.95**2])  # only in the second half
-    monkeypatch.setattr(on_policy, "KL_TARGET", 0.01)
+    monkeypatch.setattr(kl_control, "DEFAULT_KL_TARGET", 0.01)
     weights = column(align("ppo.steps=8", "ppo.kl_target=null")[1], "kl_weight")
     assert weights.min() == 0.05 and weights[-1] > 0.08
     assert set(column(align("ppo.steps=8", "ppo.kl_weight=0.05")[1], "kl_weight")) == {0.05}
 
 
-def test_an_answer_without_an_end_is_penalised(chain, files, tmp_path):
-    setting, rollouts, prompts = rollouts_for(
-        chain / "sft", files / "rewards.py:constant", files, tmp_path, 8
-    )
-    episodes = rollouts.collect(prompts, 2, 0)
-    rewards = on_policy.Controls(setting.job.config, chats=True).rewards(episodes).tolist()
-    assert {(e.stopped, own) for e, own in zip(episodes, rewards, strict=True)} == {
-        (True, 0.0),
-        (False, -1.0),
-    }
+def test_an_answer_without_an_end_is_penalised(align, monkeypatch):
+    stopped = []
+    rewards = []
+
+    def recording_rollouts(*arguments, **options):
+        rollouts = collect_rollouts(*arguments, **options)
+        stopped.extend(answer["stopped"] for answer in rollouts.answers)
+        return rollouts
+
+    def recording_rewards(log_ratio, scores, *rest):
+        rewards.extend(scores.tolist())
+        return token_rewards(log_ratio, scores, *rest)
+
+    monkeypatch.setattr(ppo, "collect_rollouts", recording_rollouts)
+    monkeypatch.setattr(ppo, "token_rewards", recording_rewards)
+    align("ppo.steps=1", "ppo.max_new_tokens=8", "ppo.guard=false", "ppo.test_prompts=0", reward="constant")
+    assert set(zip(stopped, rewards, strict=True)) == {(True, 0.0), (False, -1.0)}
 
 
 @pytest.mark.parametrize("lora", [True, False])
 def test_training_changes_neither_reward_nor_reference_and_keeps_no_logits(chain, files, tmp_path, lora):
-    setting, rollouts, prompts = rollouts_for(chain / "sft", chain / "reward", files, tmp_path, lora=lora)
-    job, policy, ((_, scorer),) = setting.job, setting.policy, setting.scorers["reward"].parts
-    episodes = rollouts.collect(prompts, 1, 0)
-    batch = Batch([on_policy.Experience(e, torch.ones_like(e.logprobs), 0.05, e.logprobs) for e in episodes])
-    optimizer = adamw(policy.model.parameters(), 1e-2)
-    fit(job, policy, lambda _: [batch] * 3, partial(on_policy.clipped_loss, job.config), [optimizer], 3)
+    context, prompts = context_and_prompts(chain / "sft", chain / "reward", files, tmp_path, lora=lora)
+    policy = context.policy
+    rollouts = collect_rollouts(context, prompts, 0, with_critic_features=True)
+    batch = make_experiences(rollouts, torch.ones(sum(rollouts.lengths)))
+    trainer = Trainer(context.job, policy, [adamw(policy.model.parameters(), 1e-2)], 3)
+    trainer.fit([batch] * 3, partial(ppo.ppo_loss, context.job.config))
 
-    now = token_logprobs(policy, [episodes[0].ids], [episodes[0].targets], 0.7)
-    assert not torch.allclose(now, episodes[0].logprobs, atol=1e-2)
-    replies = [
-        Completion(Request(e.ids[: e.targets[0]], 24, 0.7), e.ids[e.targets].tolist(), e.logprobs.tolist())
-        for e in episodes
+    now = token_logprobs(policy, [batch[0].sequence], [batch[0].targets], 0.7)
+    assert not torch.allclose(now, rollouts.logprobs[0], atol=1e-2)
+    completions = [
+        Completion(Request(prompt.ids, 24, 0.7), answer["tokens"], logprobs.tolist())
+        for prompt, answer, logprobs in zip(prompts, rollouts.answers, rollouts.logprobs, strict=True)
     ]
-    assert setting.reference.kl(replies) == pytest.approx([0] * len(replies), abs=1e-4)
-    assert scorer.score_ids([e.ids for e in episodes if e.stopped]) == pytest.approx(
-        [e.score for e in episodes if e.stopped], abs=1e-4
-    )
-    tensors = [value for e in episodes for f in fields(e) if torch.is_tensor(value := getattr(e, f.name))]
+    assert context.reference.kl(completions) == pytest.approx([0] * len(completions), abs=1e-4)
+    finished = [row for row, answer in enumerate(rollouts.answers) if answer["stopped"]]
+    scores_now = context.token_reward_model.score_ids([rollouts.sequences[row] for row in finished])
+    assert scores_now == pytest.approx([rollouts.scores[row] for row in finished], abs=1e-4)
+    tensors = [*rollouts.logprobs, *rollouts.log_ratios, *rollouts.critic_features]
     assert max(t.untyped_storage().nbytes() / 4 / len(t) for t in tensors) < policy.model.config.vocab_size
 
 
@@ -149,11 +158,12 @@ def test_a_reward_model_with_another_tokenizer_of_the_same_size_gets_text(chain,
     words = tiny.tokenizer(vocab_size=400)
     words.add_tokens([f"filler{n}" for n in range(len(scorer.network.codec.tokenizer) - 400)])
     other = tiny.save(tmp_path / "other", words=words)
-    setting, rollouts, prompts = rollouts_for(other, chain / "reward", files, tmp_path)
-    assert setting.policy.model.config.vocab_size == scorer.network.model.config.vocab_size
-    episodes = rollouts.collect(prompts, 1, 0)
-    expected = scorer([[*p.turns, tiny.assistant(e.text)] for p, e in zip(prompts, episodes, strict=True)])
-    assert [episode.score for episode in episodes] == pytest.approx(expected, abs=1e-4)
+    context, prompts = context_and_prompts(other, chain / "reward", files, tmp_path)
+    assert context.policy.model.config.vocab_size == scorer.network.model.config.vocab_size
+    rollouts = collect_rollouts(context, prompts, 0, with_critic_features=True)
+    replies = [tiny.assistant(answer["text"]) for answer in rollouts.answers]
+    expected = scorer([[*prompt.turns, reply] for prompt, reply in zip(prompts, replies, strict=True)])
+    assert rollouts.scores == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "sft", "ppo", "ppo/adapter"])

@@ -55,10 +55,10 @@ def test_size_and_vocabulary_grow_with_the_corpus():
 
 
 @pytest.mark.parametrize(
-    ("architecture", "kind"), [("gpt2", "gpt2"), ("gpt1", "opt"), ("sinusoidal", "ctrl")]
+    ("architecture", "model_type"), [("gpt2", "gpt2"), ("gpt1", "opt"), ("sinusoidal", "ctrl")]
 )
 def test_an_older_architecture_goes_through_the_whole_chain_packed(
-    architecture, kind, files, tmp_path, capsys
+    architecture, model_type, files, tmp_path, capsys
 ):
     settings = [
         f"pretrain.architecture={architecture}",
@@ -78,8 +78,10 @@ def test_an_older_architecture_goes_through_the_whole_chain_packed(
     assert tiny.manifest(tmp_path / "reward")["metrics"]["accuracy"] > 0.9
     first = tiny.read_jsonl(tmp_path / "ppo" / "metrics.jsonl")[0]
     assert abs(first["kl"]) < 1e-4 and first["ratio_change"] < 1e-4
-    model, words = (own.from_pretrained(tmp_path / "ppo") for own in (AutoModelForCausalLM, AutoTokenizer))
-    assert model.config.model_type == kind and words.decode(words(" 여우  🦊")["input_ids"]) == " 여우  🦊"
+    model, words = (kind.from_pretrained(tmp_path / "ppo") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    assert (
+        model.config.model_type == model_type and words.decode(words(" 여우  🦊")["input_ids"]) == " 여우  🦊"
+    )
     asked = words.apply_chat_template([tiny.user("Hi")], add_generation_prompt=True, return_tensors="pt")
     plain = model.generate(**asked, max_new_tokens=12)[0, asked["input_ids"].shape[1] :]
     assert tiny.trueup("chat", tmp_path, "--prompt", "Hi", "--temperature", 0, "--max-new-tokens", 12) == 0

@@ -33,13 +33,13 @@ SMALL = ["translate.size=1", "translate.width=64", "translate.batch_size=32", "t
 def pairs(count, seed=0):
     rng = random.Random(seed)
     sentences = [rng.sample(list(WORDS), rng.randint(4, 6)) for _ in range(count)]
-    return [(" ".join(own), " ".join(map(WORDS.get, own))) for own in sentences]
+    return [(" ".join(words), " ".join(map(WORDS.get, words))) for words in sentences]
 
 
 def aligned(folder, name, rows):
     files = [
-        tiny.write_lines(folder / f"{name}.{side}", own)
-        for side, own in zip(("en", "ko"), zip(*rows, strict=True), strict=True)
+        tiny.write_lines(folder / f"{name}.{side}", lines)
+        for side, lines in zip(("en", "ko"), zip(*rows, strict=True), strict=True)
     ]
     return f"[{files[0]},{files[1]}]"
 
@@ -67,8 +67,8 @@ def test_it_learns_to_translate_sentences_that_it_has_not_seen(trained, tmp_path
     rows = [{"source": s, "target": t} for s, t in [*pairs(40, seed=1), ("fox", "")]]
     test = tiny.write_jsonl(tmp_path / "test.jsonl", rows)
     assert tiny.trueup("eval", trained, "--task", "translation", "--data", test, "--json") == 0
-    said = capsys.readouterr()
-    assert json.loads(said.out)["bleu"] > 80 and "1 with an empty field" in said.err
+    output = capsys.readouterr()
+    assert json.loads(output.out)["bleu"] > 80 and "1 with an empty field" in output.err
 
 
 def test_predict_and_plain_transformers_give_the_same_translations(trained, tmp_path, capsys, monkeypatch):
@@ -81,9 +81,10 @@ def test_predict_and_plain_transformers_give_the_same_translations(trained, tmp_
     model, words = (
         kind.from_pretrained(tmp_path / "export") for kind in (AutoModelForSeq2SeqLM, AutoTokenizer)
     )
-    found = model.generate(**words(texts, padding=True, return_tensors="pt"))
+    generated = model.generate(**words(texts, padding=True, return_tensors="pt"))
     assert (
-        words.batch_decode(found, skip_special_tokens=True) == ours and model.generation_config.num_beams == 4
+        words.batch_decode(generated, skip_special_tokens=True) == ours
+        and model.generation_config.num_beams == 4
     )
     assert (
         tiny.trueup("predict", tmp_path / "export", texts[0]) == 0
@@ -103,7 +104,7 @@ def test_predict_and_plain_transformers_give_the_same_translations(trained, tmp_
     ],
 )
 def test_a_misuse_is_told_what_to_do(trained, arguments, message, capsys):
-    assert tiny.trueup(*(trained if own == "RUN" else own for own in arguments)) == 2
+    assert tiny.trueup(*(trained if argument == "RUN" else argument for argument in arguments)) == 2
     assert message in capsys.readouterr().err
 
 
@@ -140,7 +141,7 @@ def test_the_search_finds_what_generate_does_for_each_sentence_alone(seed):
             torch.nn.init.normal_(weight, std=0.15)
     model.final_logits_bias[0, words.eos_token_id] = 2.5
     network = as_translator(model, words, tiny.CPU, "fp32")
-    sources = [own.source for own in translate.encode(cases, words, 64)]
+    sources = [sentence.source for sentence in translate.encode(cases, words, 64)]
     limits = [4 + number for number in range(len(sources))]
     cut = set()
     for beams in (1, 2, 4, 9):
@@ -151,8 +152,19 @@ def test_the_search_finds_what_generate_does_for_each_sentence_alone(seed):
             for ids, limit in zip(sources, limits, strict=True)
         ]
         assert beam_search(inference_copy(network), sources, limits, beams) == expected
-        cut |= {len(own) + 1 == limit for own, limit in zip(expected, limits, strict=True)}
+        cut |= {len(ids) + 1 == limit for ids, limit in zip(expected, limits, strict=True)}
     assert cut == {True, False}
+
+
+def test_preparing_the_same_data_again_does_not_train_the_tokenizer_again(monkeypatch):
+    recipe = build_recipe({"held_out": 0.3})
+    cases = [LabelledText((source,), target) for source, target in pairs(30, seed=4)]
+    first = translate.prepare_data(recipe, cases)
+    monkeypatch.setattr(translate, "train_tokenizer", None)
+    second = translate.prepare_data(recipe, cases)
+    assert second.tokenizer.get_vocab() == first.tokenizer.get_vocab()
+    assert second.tokenizer("fox")["input_ids"][-1] == second.tokenizer.eos_token_id
+    assert first.held_out and len(first.train) + len(first.held_out) == len(cases)
 
 
 def test_bf16_translates_as_well(trained):
@@ -170,7 +182,8 @@ def test_a_run_stopped_in_its_second_epoch_ends_the_same_despite_dropout(tmp_pat
         "translate.steps=12",
     ]
     assert tiny.trueup("run", *settings[1:], "--dry-run", "--out", tmp_path / "whole") == 0
-    assert "MB of disk" in (said := capsys.readouterr().err) and "pretrain" not in said
+    stderr = capsys.readouterr().err
+    assert "MB of disk" in stderr and "pretrain" not in stderr
     assert tiny.trueup(*settings, "--out", tmp_path / "whole") == 0
     assert tiny.stopped(9, *settings, "--out", tmp_path / "broken") > 128
     assert tiny.trueup(*settings, "--out", tmp_path / "broken") == 0

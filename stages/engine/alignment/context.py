@@ -48,8 +48,8 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
     max_new_tokens: int
     derived: Mapping[str, Any]  # the values chosen for the keys that are null, such as `learning_rate`
 
-    @classmethod
-    def load(cls, job: Job[Config]) -> AlignmentContext[Config]:
+    @staticmethod
+    def load[StageConfig: AlignmentConfig](job: Job[StageConfig]) -> AlignmentContext[StageConfig]:
         """Read the prompts, open the scorers, and load the SFT model as the policy to train."""
         assert job.start
         recipe = job.recipe
@@ -68,7 +68,9 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         derived = supervised.make_trainable(job, policy, LR_SCALE)
         derived |= {"max_length": max_length, "max_new_tokens": max_new_tokens}
         reference = Reference(policy)
-        return cls(job, policy, reference, scorers, examples, dropped, max_length, max_new_tokens, derived)
+        return AlignmentContext(
+            job, policy, reference, scorers, examples, dropped, max_length, max_new_tokens, derived
+        )
 
     def prompts(self, split: Split, limit: int, counts: Counter[str]) -> list[Prompt]:
         """Up to `limit` prompts of the split, in random order. Those left out are added to `counts`."""

@@ -197,7 +197,7 @@ class Guard:
         after = {name: column.mean() for name, column in values.items()}
 
         def is_significant(name: str) -> bool:
-            change = abs(after[name] - before[name])
+            change = float(abs(after[name] - before[name]))
             return not paired or change > _ci_half_width(values[name] - sft_values[name])
 
         def change_of(name: str, number_format: str) -> str:

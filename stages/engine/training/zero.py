@@ -57,7 +57,7 @@ class ZeroUpdater(Updater):
         rank = job.accelerator.process_index
         processes = job.accelerator.num_processes
         self.file_name = f"optimizer-zero{self._zero_stage}-{rank + 1}-of-{processes}"
-        # DeepSpeed has replaced the optimizer's weights with flat fp32 shards, which its state now belongs to.
+        # DeepSpeed has replaced the optimizer's weights with flat fp32 shards, which now key its state.
         zero = self._objective.optimizer
         if self._zero_stage == 3:
             self._weights_by_optimizer = [zero.fp32_partitioned_groups_flat]
@@ -138,6 +138,5 @@ def _set_up_deepspeed(device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # The line above has imported it, which sets its logger's level, so this has to come afterwards.
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", "`torch.distributed.* is deprecated", FutureWarning
-    )  # DeepSpeed's calls
+    # DeepSpeed calls deprecated functions, which a user can do nothing about.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
