@@ -38,9 +38,7 @@ def run(job: Job[GrpoConfig]) -> Result:
                 break
 
             kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)
-            trainer.score_statistics.update(rollouts.scores)
-            scores = trainer.score_statistics.normalize(rollouts.scores)
-            scores -= trainer.unfinished_penalty * rollouts.unfinished
+            scores = trainer.reward_normalizer.update_and_normalize(rollouts.scores, rollouts.unfinished)
             advantages = group_advantages(scores.view(-1, config.samples_per_prompt)).flatten()
 
             logs = trainer.rollout_logs(rollouts, kl_coef)

@@ -5,7 +5,7 @@ The policy learns to give answers that a scorer prefers, and pays for each nat o
 
 Where this departs from the papers:
 
-- The critic is a small head on existing hidden states plus a linear baseline, with an optimizer of its own.
+- The critic is a small head on existing hidden states plus a linear baseline, with a separate optimizer.
 - Each epoch is one update on the whole batch. There are no minibatches, no entropy bonus and no discount.
 - Scores are normalised by their running mean and deviation, and an answer that is cut off pays a penalty.
 - The KL controller has a floor early in the run, and raises the coefficient at once when KL overshoots.
@@ -54,9 +54,7 @@ def run(job: Job[PpoConfig]) -> Result:
 
             # Every token pays the KL penalty, and an answer's last token earns its normalised score.
             kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)
-            trainer.score_statistics.update(rollouts.scores)
-            scores = trainer.score_statistics.normalize(rollouts.scores)
-            scores -= trainer.unfinished_penalty * rollouts.unfinished
+            scores = trainer.reward_normalizer.update_and_normalize(rollouts.scores, rollouts.unfinished)
             mask = rollouts.mask
             rewards = token_rewards(rollouts.padded_log_ratios, scores, mask, kl_coef)
 

@@ -5,7 +5,7 @@ the padding holds never matters.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -36,6 +36,22 @@ class RunningMeanStd:
         """(answers,) scores in standard deviations from the mean. A constant score gives zeros."""
         std = (self.squares / self.count) ** 0.5
         return torch.tensor((np.array(scores) - self.mean) / (std or 1.0), dtype=torch.float32)
+
+
+@dataclass
+class RewardNormalizer:
+    """Reward normalisation, with a penalty for answers that were cut off at the token limit."""
+
+    unfinished_penalty: float  # in standard deviations
+    statistics: RunningMeanStd = field(default_factory=RunningMeanStd)
+
+    def update_and_normalize(self, scores: Sequence[float], unfinished: Tensor) -> Tensor:
+        """Add a batch's raw scores to the statistics, and return its (answers,) normalised scores.
+
+        `unfinished` has the shape (answers,), and is true where an answer was cut off.
+        """
+        self.statistics.update(scores)
+        return self.statistics.normalize(scores) - self.unfinished_penalty * unfinished
 
 
 def token_rewards(log_ratio: Tensor, scores: Tensor, mask: Tensor, kl_coef: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from trueup.configs.schema import OnPolicyConfig
 from trueup.data.prompts import Prompt, no_prompts
-from trueup.stages.engine.alignment.advantages import RunningMeanStd
+from trueup.stages.engine.alignment.advantages import RewardNormalizer, RunningMeanStd
 from trueup.stages.engine.alignment.answers import describe
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.alignment.guard import Guard
@@ -27,8 +27,7 @@ class OnPolicyTrainer(AlignmentTrainer):
 
     Attributes:
         kl_controller: Sets each iteration's KL coefficient. It is saved in checkpoints.
-        score_statistics: The running mean and deviation that normalise scores. It is saved in checkpoints.
-        unfinished_penalty: What an answer that was cut off loses from its normalised score.
+        reward_normalizer: Normalises scores by their running statistics. It is saved in checkpoints.
     """
 
     def __init__(
@@ -38,8 +37,7 @@ class OnPolicyTrainer(AlignmentTrainer):
         job = context.job
         config = job.config
         self.kl_controller = AdaptiveKLController.from_config(config)
-        self.score_statistics = RunningMeanStd()
-        self.unfinished_penalty = unfinished_penalty(context)
+        self.reward_normalizer = RewardNormalizer(unfinished_penalty(context))
 
         counts = Counter(context.dropped)
         self._prompts_per_iteration = config.batch_size // config.samples_per_prompt
@@ -55,7 +53,7 @@ class OnPolicyTrainer(AlignmentTrainer):
             steps,
             derived={
                 "steps": config.rounds,
-                "unfinished_penalty": self.unfinished_penalty,
+                "unfinished_penalty": self.reward_normalizer.unfinished_penalty,
                 "kl_weight": self.kl_controller.kl_coef,
                 "kl_target": self.kl_controller.target,
             },
@@ -66,9 +64,14 @@ class OnPolicyTrainer(AlignmentTrainer):
         )
 
     @property
+    def episodes(self) -> int:
+        """The number of answers that have been trained on."""
+        return self.reward_normalizer.statistics.count
+
+    @property
     @override
     def metrics(self) -> dict[str, Any]:
-        return {"episodes": self.score_statistics.count} | super().metrics
+        return {"episodes": self.episodes} | super().metrics
 
     def prompt_batches(self) -> Iterator[tuple[int, Sequence[Prompt]]]:
         """The number and the prompts of each remaining iteration. Each pass has a new order."""
@@ -81,7 +84,7 @@ class OnPolicyTrainer(AlignmentTrainer):
     def rollout_logs(self, rollouts: Rollouts, kl_coef: float) -> dict[str, Any]:
         """What to log with each update on these rollouts."""
         return {
-            "episodes": self.score_statistics.count,
+            "episodes": self.episodes,
             "reward": mean(rollouts.scores),
             "kl": rollouts.mean_kl,
             "kl_weight": kl_coef,
@@ -93,12 +96,12 @@ class OnPolicyTrainer(AlignmentTrainer):
 
     def state_dict(self) -> Any:
         """The checkpoint file `controls`: the KL coefficient, the episode count and the score statistics."""
-        return [self.kl_controller.kl_coef, self.score_statistics.count, asdict(self.score_statistics)]
+        return [self.kl_controller.kl_coef, self.episodes, asdict(self.reward_normalizer.statistics)]
 
     def load_state_dict(self, state: Any) -> None:
         kl_coef, _, statistics = state
         self.kl_controller.kl_coef = kl_coef
-        self.score_statistics = RunningMeanStd(**statistics)
+        self.reward_normalizer.statistics = RunningMeanStd(**statistics)
 
 
 def unfinished_penalty(context: AlignmentContext[OnPolicyConfig]) -> float:

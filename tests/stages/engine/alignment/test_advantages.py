@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from trueup.stages.engine.alignment.advantages import (
+    RewardNormalizer,
     RunningMeanStd,
     explained_variance,
     gae,
@@ -70,6 +71,12 @@ def test_constant_rewards_give_zeros():
     assert not statistics.normalize([3.0] * 4).any()
     assert not whiten(torch.ones(1)).any()
     assert explained_variance(torch.zeros(3), torch.ones(3)) == 0
+
+
+def test_the_penalty_for_an_unfinished_answer_is_in_standard_deviations():
+    normalizer = RewardNormalizer(unfinished_penalty=0.5)
+    scores = normalizer.update_and_normalize([0.0, 200], torch.tensor([False, True]))
+    assert_close(scores, torch.tensor([-1, 0.5]))
 
 
 def test_scores_are_normalised_by_all_seen_so_far():

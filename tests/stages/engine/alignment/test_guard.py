@@ -35,7 +35,8 @@ def test_the_controls_file_keeps_the_layout_of_earlier_checkpoints(context):
     trainer = OnPolicyTrainer(context)
     trainer.load_state_dict(stored)
     assert trainer.state_dict() == stored
-    assert trainer.kl_controller.kl_coef == 0.07 and trainer.score_statistics.normalize([3.5]).tolist() == [1]
+    assert trainer.kl_controller.kl_coef == 0.07
+    assert trainer.reward_normalizer.statistics.normalize([3.5]).tolist() == [1]
 
 
 def test_copies_within_a_group_do_not_narrow_an_interval():
