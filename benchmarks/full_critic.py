@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.configs.schema import OnPolicyConfig
+from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.pipeline.cli import main
 from trueup.stages.engine.alignment.critic import Critic, Prediction
 from trueup.stages.engine.alignment.rollouts import Rollouts
 from trueup.stages.engine.modeling.loading import new_reward_model
-from trueup.stages.engine.scorers.models import head_scores
+from trueup.stages.engine.scorers.reward_model import head_scores
 
 
 class ValueModel(torch.nn.Module):

@@ -22,7 +22,7 @@ from trueup.pipeline.run.run_folder import read_manifest
 from trueup.stages.engine.modeling.forward import infer, token_logprobs
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.packing import pack
-from trueup.stages.engine.scorers.models import load_scorer
+from trueup.stages.engine.scorers.loading import load_scoring_model
 from trueup.stages.engine.training.causal_lm import Text
 from trueup.stages.sft import encode_chats, texts_of
 
@@ -97,7 +97,9 @@ def pair_flops(bench: Bench) -> int:
 def reward(bench: Bench) -> Sides:
     def quality(folder: Path) -> dict[str, float]:
         conversations = [with_answer(e.prompt, answer) for e in bench.held_out for answer in e.answers]
-        chosen, rejected = torch.tensor(load_scorer(str(folder), DEVICE, "auto")(conversations)).view(-1, 2).T
+        chosen, rejected = (
+            torch.tensor(load_scoring_model(str(folder), DEVICE, "auto")(conversations)).view(-1, 2).T
+        )
         loss = torch.nn.functional.softplus(rejected - chosen).mean()
         return {"loss": float(loss), "accuracy": float((chosen > rejected).float().mean())}
 

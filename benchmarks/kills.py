@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from trueup.configs.schema import CHAIN
+from trueup.configs.stage_specs import CHAIN
 
 # A short demo through every stage. It saves a checkpoint after every step, so that some kills hit a save.
 SETTINGS = [

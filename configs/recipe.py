@@ -18,7 +18,7 @@ from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.files import open_text
 from trueup.configs.schema import Recipe, describe_keys
-from trueup.configs.scorers import CHAT, split_chat, split_function
+from trueup.configs.scorers import CHAT_PREFIX, parse_scorer, split_chat
 from trueup.configs.sources import Source, hub_dataset
 from trueup.configs.stage_specs import ALIGNING, STAGES
 
@@ -195,7 +195,7 @@ def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
     if not chat_judge:
         return change(value)
     model, url = chat_judge
-    return value if url else CHAT + change(model)
+    return value if url else CHAT_PREFIX + change(model)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -229,7 +229,7 @@ def _check_and_locate(settings: Settings, base: Path, where: str) -> Settings:
 def _absolute_if_local(base: Path, is_data: bool, name: str) -> str:
     path = base / Path(name).expanduser()
     # What is not on disk may be a hub name, which must stay as typed.
-    if not (path.exists() or split_function(name) or (is_data and not hub_dataset(name))):
+    if not (path.exists() or parse_scorer(name).kind == "function" or (is_data and not hub_dataset(name))):
         return name
     # A link to a file keeps its own name, because the extension tells the format.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)

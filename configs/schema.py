@@ -12,12 +12,6 @@ from trueup.configs.sources import Reading, Section, Source
 from trueup.configs.stage_configs import GPT2_SIZES, LegacyValue
 from trueup.configs.stage_specs import ALIGNING, CHAIN, DEFAULT_METHOD, SPECS
 
-# isort: off
-# MOVED: import these from their own modules.
-from trueup.configs.stage_configs import Architecture, TaskKind, AlignmentConfig, DpoConfig, FinetuneConfig, GrpoConfig, LabelConfig, OnPolicyConfig, OptimizationConfig, PpoConfig, PretrainConfig, RewardConfig, SftConfig, SupervisedConfig, TranslateConfig  # noqa: F401, E501  # fmt: skip
-from trueup.configs.stage_specs import STAGES, STANDALONE  # noqa: F401
-# isort: on
-
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16"]
 Tracker = Literal["tensorboard", "wandb", "mlflow"]

@@ -19,8 +19,8 @@ from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from trueup.configs.sources import Section, shape_of
 
-OWN_REWARD = "run:reward"  # The plan replaces this name with the folder of the run's reward model.
-CHAT = "chat:"
+RUN_REWARD = "run:reward"  # The plan replaces this name with the folder of the run's reward model.
+CHAT_PREFIX = "chat:"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ScorerName:
 def parse_scorer(name: str) -> ScorerName:
     """Split a scorer's name into its parts, without looking at the disk."""
     # A judge is tried first, because its URL can look like a function's name: http://host.py:8000.
-    judge = re.fullmatch(rf"{CHAT}(?P<model>.+?)(?:@(?P<url>https?://.+))?", name)
+    judge = re.fullmatch(rf"{CHAT_PREFIX}(?P<model>.+?)(?:@(?P<url>https?://.+))?", name)
     if judge:
         return ScorerName("chat_judge", judge["model"], url=judge["url"])
     file, _, function = name.rpartition(":")

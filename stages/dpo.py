@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.configs.schema import DpoConfig
+from trueup.configs.stage_configs import DpoConfig
 from trueup.data.formats.load import read_examples
 from trueup.data.types import Tokens
 from trueup.stages.engine.alignment.context import AlignmentContext

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import FinetuneConfig, Recipe
+from trueup.configs.schema import Recipe
+from trueup.configs.stage_configs import FinetuneConfig
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.formats.labelled import read_labelled_texts, split_hash_of_text
 from trueup.data.formats.task_encoding import TASK_TOKENS, Task, encode_task_inputs, task_of, with_task_tokens
@@ -25,8 +26,8 @@ from trueup.data.io.records import ReadStats
 from trueup.data.splits import split_train_held_out
 from trueup.data.types import Tokens, nothing_usable
 from trueup.stages.engine.job import Job, Result
-from trueup.stages.engine.metrics.classification import answers, case_outputs, task_scores
-from trueup.stages.engine.metrics.likelihood import plain_ids
+from trueup.stages.engine.metrics.classification import answers, example_logits, task_scores
+from trueup.stages.engine.metrics.likelihood import encode_plain
 from trueup.stages.engine.modeling import loading
 from trueup.stages.engine.modeling.forward import hidden_states, last_tokens, next_logprobs
 from trueup.stages.engine.modeling.lora import merge_adapters
@@ -98,7 +99,7 @@ def task_loss(
     last_rows = np.cumsum(list(map(len, positions))) - 1
 
     sequence_counts = [len(record.sequences) for record in records]
-    outputs = case_outputs(task, network.model.score(hidden[last_rows]), sequence_counts)
+    outputs = example_logits(task, network.model.score(hidden[last_rows]), sequence_counts)
     targets = torch.tensor([record.target for record in records], device=network.device)
     if task.graded:
         loss = F.mse_loss(outputs[:, 0], targets, reduction="sum")
@@ -146,7 +147,7 @@ def add_task_embeddings(network: Network, tokenizer: Any) -> Network:
     They start as copies of tokens of similar meaning, so that LoRA need not train them, which is slow.
     """
     loading.fit_embeddings(network.model, tokenizer)
-    similar_ids = [tokenizer.eos_token_id, *(ids[-1] for ids in plain_ids(network, ["\n", "="]))]
+    similar_ids = [tokenizer.eos_token_id, *(ids[-1] for ids in encode_plain(network, ["\n", "="]))]
     embeddings = network.model.get_input_embeddings().weight
     embeddings[tokenizer.convert_tokens_to_ids(TASK_TOKENS)] = embeddings[similar_ids]
     return replace(network, codec=ChatCodec(tokenizer))

@@ -11,7 +11,7 @@ from functools import partial
 
 from torch import Tensor
 
-from trueup.configs.schema import GrpoConfig
+from trueup.configs.stage_configs import GrpoConfig
 from trueup.stages.engine.alignment.advantages import group_advantages
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.alignment.losses import clipped_policy_loss, kl_penalty

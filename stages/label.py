@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trueup.configs.schema import LabelConfig
+from trueup.configs.stage_configs import LabelConfig
 from trueup.data.formats.load import read_examples
 from trueup.data.prompts import Prompt, default_max_new_tokens, no_prompts, sample_prompts
 from trueup.data.splits import split_of
@@ -20,7 +20,8 @@ from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.console import progress
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.base import Scorer, open_scorer
+from trueup.stages.engine.scorers.base import Scorer
+from trueup.stages.engine.scorers.loading import open_scorer
 from trueup.stages.engine.training import supervised
 
 TOTALS_FILE = "tally"  # the name under which checkpoints store `Totals`

@@ -17,7 +17,7 @@ from functools import partial
 
 from torch import Tensor
 
-from trueup.configs.schema import PpoConfig
+from trueup.configs.stage_configs import PpoConfig
 from trueup.stages.engine.alignment.advantages import (
     explained_variance,
     gae,

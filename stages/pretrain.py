@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from trueup.configs.schema import GPT2_SIZES, PretrainConfig, Recipe
+from trueup.configs.schema import Recipe
+from trueup.configs.stage_configs import GPT2_SIZES, PretrainConfig
 from trueup.data.corpus.corpus import Corpus, open_corpus
 from trueup.data.corpus.token_windows import corpus_tokenizer, corpus_windows
 from trueup.data.types import nothing_usable

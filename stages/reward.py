@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trueup.configs.schema import RewardConfig
+from trueup.configs.stage_configs import RewardConfig
 from trueup.data.formats.load import read_examples
 from trueup.data.prompts import default_max_new_tokens, sample_prompts
 from trueup.data.splits import split_train_held_out
@@ -19,7 +19,7 @@ from trueup.stages.engine.modeling.forward import last_tokens
 from trueup.stages.engine.modeling.loading import load_policy, new_reward_model
 from trueup.stages.engine.modeling.network import Network, head_of
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.models import RewardModel, head_scores
+from trueup.stages.engine.scorers.reward_model import RewardModel, head_scores
 from trueup.stages.engine.statistics import mean
 from trueup.stages.engine.training import supervised
 from trueup.stages.engine.training.batches import plan_batches

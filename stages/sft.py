@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trueup.configs.schema import SftConfig
+from trueup.configs.stage_configs import SftConfig
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.chat.template import Unrenderable
 from trueup.data.formats.load import read_examples

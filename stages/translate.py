@@ -20,7 +20,8 @@ from tokenizers import processors
 from torch import Tensor
 from transformers import GenerationConfig, MarianConfig, MarianMTModel
 
-from trueup.configs.schema import Recipe, TranslateConfig
+from trueup.configs.schema import Recipe
+from trueup.configs.stage_configs import TranslateConfig
 from trueup.data.formats.labelled import LabelledText, read_labelled_texts, split_hash_of_text
 from trueup.data.io.cache import cached
 from trueup.data.io.records import ReadStats

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, processors
 lazy from transformers import PreTrainedTokenizerFast
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import TaskKind
+from trueup.configs.stage_configs import TaskKind
 from trueup.data.formats.labelled import LabelledText
 from trueup.data.io.fields import excerpt, parse_number
 from trueup.data.tokenizer import PAD, start_of_text

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Recipe
-from trueup.configs.scorers import split_function
+from trueup.configs.scorers import parse_scorer
 from trueup.configs.stage_specs import SPECS
 from trueup.data.io.sources import file_version, files_of
 from trueup.pipeline.run.fingerprints import Step, change_of, data_inputs, local_model
@@ -79,8 +79,9 @@ class InputWatcher:
                 for sources in data_keys(recipe, reader.stage).values():
                     files += [path for path, _ in files_of(sources)]
             for name in names:
-                if function := split_function(name):
-                    files += read_code(function[0]).sources
+                scorer = parse_scorer(name)
+                if scorer.kind == "function":
+                    files += read_code(Path(scorer.source)).sources
                 elif folder := local_model(name):
                     files += model_files(folder)
         except UserError:

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from trueup.configs.errors import UserError
-from trueup.stages.engine.runtime.process import LOST_PEER, RENDEZVOUS_VARIABLE, launched_processes
+from trueup.stages.engine.runtime.process import LOST_PEER, RENDEZVOUS_VARIABLE, launched_world_size
 from trueup.stages.engine.runtime.signals import STOP_SIGNALS
 
 GRACE_SECONDS = 10  # how long the other workers get to exit by themselves once one has failed
@@ -27,7 +27,7 @@ def launch_processes(processes: int | None) -> None:
 
     It returns instead if no workers are needed, or if this process is one of them.
     """
-    launched = launched_processes()
+    launched = launched_world_size()
     if RENDEZVOUS_VARIABLE in os.environ:
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
     if processes in (None, launched):

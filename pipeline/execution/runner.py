@@ -22,7 +22,7 @@ from trueup.pipeline.run.human_feedback import pinning, with_feedback
 from trueup.pipeline.run.plan import Decision, decide, missing_input, plan_steps
 from trueup.pipeline.run.upgrade import Adoptions
 from trueup.stages.engine.runtime.console import say
-from trueup.stages.engine.runtime.process import is_main_process, launched_processes
+from trueup.stages.engine.runtime.process import is_main_process, launched_world_size
 from trueup.stages.engine.runtime.setbacks import reporting_full_disk
 
 # A run that skips every stage uses none of these, and so does not load torch.
@@ -186,7 +186,7 @@ def _run_steps(plan: Plan, due: list[Step], accelerator: Any, *, stop_on_weak_re
 
 def _check_libraries(recipe: Recipe) -> None:
     settings_by_library: dict[str, str] = {name: f"track={name}" for name in recipe.track or ()}
-    if recipe.zero and launched_processes() > 1:
+    if recipe.zero and launched_world_size() > 1:
         settings_by_library["deepspeed"] = f"zero={recipe.zero}"
     for library, setting in settings_by_library.items():
         if not importlib.util.find_spec(library):
@@ -208,7 +208,7 @@ def _print_plan(plan: Plan, decisions: dict[str, Decision], leftover: list[str])
             say(f"  {stage:<8} skip: {cause}")
     if recipe.feedback.waiting > 0:
         say(f"  {recipe.feedback.waiting:,} newer judgements wait until this unfinished run is through.")
-    if recipe.zero and launched_processes() == 1:
+    if recipe.zero and launched_world_size() == 1:
         say(f"  zero={recipe.zero} has no effect on one process.")
 
 

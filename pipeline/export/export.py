@@ -42,7 +42,7 @@ def _export_hf(folder: Path, target: Path) -> None:
         remove_local_paths(staging)
         card = staging / "README.md"
         card.write_text(model_card(folder, target.resolve().name), encoding="utf-8")
-        checksums.share_weights(staging, card)
+        checksums.apply_umask_to_weights(staging, card)
 
 
 def _export_gguf(folder: Path, target: Path, gguf_type: str) -> None:

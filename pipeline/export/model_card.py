@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from trueup.configs.recipe import names_in
-from trueup.configs.schema import STAGES
 from trueup.configs.sources import hub_dataset
+from trueup.configs.stage_specs import STAGES
 from trueup.pipeline.run.formatting import format_value
 from trueup.pipeline.run.human_feedback import feedback_lines, summarise_feedback
 from trueup.pipeline.run.models import manifest_of, run_of

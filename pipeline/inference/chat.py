@@ -15,7 +15,8 @@ from trueup.pipeline.inference.score import parse_scorer
 from trueup.pipeline.run.models import chat_turns, find_policy, models_of, open_policy, request_for, run_of
 from trueup.pipeline.run.run_folder import read_manifest
 from trueup.stages.engine.runtime.console import printable, say
-from trueup.stages.engine.scorers.base import Group, Scorer, open_scorer
+from trueup.stages.engine.scorers.base import Group, Scorer
+from trueup.stages.engine.scorers.loading import open_scorer
 lazy from trueup.stages.engine.generation.detokenizer import IncrementalDetokenizer
 lazy from trueup.stages.engine.generation.sampler import Request, Sampler
 

@@ -10,7 +10,7 @@ import numpy as np
 from trueup.configs.errors import UserError
 from trueup.data.formats.labelled import LabelledText
 lazy from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
-lazy from trueup.stages.engine.metrics.likelihood import opening_ids, plain_ids
+lazy from trueup.stages.engine.metrics.likelihood import document_start_ids, encode_plain
 lazy from trueup.stages.engine.modeling.network import Network
 
 SHOTS = 8  # This is the default number of examples in a prompt.
@@ -82,11 +82,11 @@ def _encode_prompts(
     network: Network, template: PromptTemplate, texts: Sequence[str], max_new_tokens: int
 ) -> list[list[int]]:
     """Tokenise each text's prompt, so that it leaves room in the context for `max_new_tokens`."""
-    start_ids = opening_ids(network)
+    start_ids = document_start_ids(network)
     max_length = network.max_positions - max_new_tokens - len(start_ids)
     # Each prompt is tokenised whole, because a token may span the end of the text and the start of the cue.
-    prompts = plain_ids(network, [template.prompt(text) for text in texts])
-    example_ids, cue_ids = plain_ids(network, [template.examples, template.cue])
+    prompts = encode_plain(network, [template.prompt(text) for text in texts])
+    example_ids, cue_ids = encode_plain(network, [template.examples, template.cue])
     may_truncate = template.may_truncate_input and len(example_ids) <= max_length // 2
     if max(map(len, prompts)) > max_length and not may_truncate:
         advice = "Lower --shots, or shorten it" if template.examples else "Shorten it"

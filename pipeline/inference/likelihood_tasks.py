@@ -20,9 +20,9 @@ from trueup.pipeline.inference.ngram_baseline import ORDERS, MarkovBaseline
 from trueup.pipeline.run.models import manifest_of, open_policy
 from trueup.stages.engine.metrics.likelihood import (
     continuations,
+    document_start_ids,
+    encode_plain,
     logprobs_and_hits,
-    opening_ids,
-    plain_ids,
     sliding_windows,
 )
 from trueup.stages.engine.modeling.forward import infer
@@ -115,9 +115,9 @@ def _window_length(network: Network, folder: Path, max_length: int | None) -> in
 
 
 def _tokenise(network: Network, documents: Iterable[str]) -> Iterator[list[int]]:
-    start_ids = opening_ids(network)
+    start_ids = document_start_ids(network)
     for batch in in_batches(documents):
-        for token_ids in plain_ids(network, batch):
+        for token_ids in encode_plain(network, batch):
             yield start_ids + token_ids
 
 

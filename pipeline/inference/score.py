@@ -6,12 +6,13 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import build_recipe, parse_overrides, sources_in
-from trueup.configs.scorers import Term, split_chat, terms_of
+from trueup.configs.scorers import Term, parse_scorer, terms_of
 from trueup.data.formats.load import read_conversations
 from trueup.pipeline.inference.chunks import CHUNK_SIZE, map_in_chunks
 from trueup.pipeline.run.run_folder import read_manifest
 from trueup.stages.engine.runtime.console import say
-from trueup.stages.engine.scorers.base import Group, open_scorer
+from trueup.stages.engine.scorers.base import Group
+from trueup.stages.engine.scorers.loading import open_scorer
 
 
 def score_file(scorer_name: str, data: str, as_json: bool) -> None:
@@ -42,7 +43,7 @@ def score_groups(scorer_name: str, groups: list[Group]) -> tuple[list[Any], floa
     """
     terms = parse_scorer(scorer_name)
     sizes = [len(group.conversations) for group in groups]
-    if 1 in sizes and any(split_chat(term.path) for term in terms):
+    if 1 in sizes and any(parse_scorer(term.path).kind == "chat_judge" for term in terms):
         raise UserError(
             f"A chat judge compares answers, and record {sizes.index(1) + 1} has only one. "
             "Give pairs or rankings."

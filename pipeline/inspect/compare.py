@@ -9,13 +9,14 @@ from rich import box
 from rich.table import Table
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import ALIGNING
+from trueup.configs.stage_specs import ALIGNING
 from trueup.data.types import Conversation, with_answer
 from trueup.pipeline.inference.score import parse_scorer
 from trueup.pipeline.run.models import models_of, open_policy, request_for
 from trueup.pipeline.run.run_folder import Manifest, finished_stages, policy_stages
 from trueup.stages.engine.runtime.console import console, printable
-from trueup.stages.engine.scorers.base import Group, Scorer, open_scorer
+from trueup.stages.engine.scorers.base import Group, Scorer
+from trueup.stages.engine.scorers.loading import open_scorer
 lazy from trueup.stages.engine.generation.sampler import Sampler
 
 DEFAULT_PROMPT_COUNT = 3

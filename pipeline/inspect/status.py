@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, build_recipe, read_settings
-from trueup.configs.schema import STAGES, Recipe
-from trueup.configs.scorers import CHAT, OWN_REWARD, split_function
+from trueup.configs.schema import Recipe
+from trueup.configs.scorers import CHAT_PREFIX, RUN_REWARD, split_function
+from trueup.configs.stage_specs import STAGES
 from trueup.data.io.sources import combined_hash, files_of
 from trueup.pipeline.inspect.curves import LogLine, read_log
 from trueup.pipeline.inspect.model_facts import model_facts
@@ -21,7 +22,7 @@ from trueup.pipeline.run import run_folder
 from trueup.pipeline.run.fingerprints import Inputs, changes, detailed_key
 from trueup.pipeline.run.human_feedback import with_feedback_hashes
 from trueup.pipeline.run.models import is_checkpoint
-from trueup.pipeline.run.plan import has_input, plan_steps
+from trueup.pipeline.run.plan import plan_steps
 from trueup.pipeline.run.run_folder import BEGUN, RESULT, Manifest, is_run, read_manifest
 from trueup.pipeline.run.upgrade import Adoptions
 from trueup.stages.engine.runtime import checksums
@@ -151,7 +152,7 @@ def _check_against_recipe(
         note = f"{MAY_BE_STALE}, as the recipe is not valid: {error}"
         return [], dict.fromkeys(finished, ("finished", note))
 
-    wanted = [stage for stage in STAGES if has_input(recipe, stage)]
+    wanted = [stage for stage in STAGES if recipe.enables(stage)]
     recorded = _RecordedInputs(recipe, finished, verify)
     try:
         adoptions = Adoptions(recipe, run, deciding=False)
@@ -204,10 +205,10 @@ class _RecordedInputs:
 
 def _size_on_disk(name: str) -> int | None:
     """Return the bytes of a data source, a model or a scorer, or None if it is not on this disk."""
-    if name == OWN_REWARD:
+    if name == RUN_REWARD:
         return 0
     function = split_function(name)
-    path = function[0] if function else Path(name.removeprefix(CHAT))
+    path = function[0] if function else Path(name.removeprefix(CHAT_PREFIX))
     if (path / "config.json").is_file():
         return run_folder.size_of(path)
     if not path.is_absolute():

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import ALIGNING
+from trueup.configs.stage_specs import ALIGNING
 from trueup.data.types import Tokens
 from trueup.pipeline.run.models import open_policy, request_for, stage_of, starting_model_of
 from trueup.stages.engine.alignment.answers import whole_ids

@@ -7,7 +7,7 @@ from typing import Any
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import build_recipe, parse_overrides
 from trueup.configs.schema import Recipe
-from trueup.configs.scorers import split_chat, split_function
+from trueup.configs.scorers import parse_scorer, split_chat
 from trueup.configs.stage_specs import SPECS
 from trueup.data.formats.labelled import read_labelled_texts
 from trueup.data.formats.load import read_examples
@@ -131,7 +131,7 @@ def _with_section(assignment: str, stage: str) -> str:
 
 def _check_scorers(recipe: Recipe, step: Step) -> None:
     for term in (*step.scorer, *step.judge):
-        if split_function(term.path):
+        if parse_scorer(term.path).kind == "function":
             load_function(term.path)
     stage = step.stage
     rewarded_by_chat_judge = SPECS[stage].on_policy and any(split_chat(term.path) for term in step.scorer)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from trueup.configs.schema import ALIGNING
+from trueup.configs.stage_specs import ALIGNING
 from trueup.pipeline.inspect.curves import Curve, curve, curve_names, is_on_policy_log
 from trueup.pipeline.inspect.status import Entry
 from trueup.pipeline.report import charts

@@ -12,8 +12,9 @@ from typing import Any
 from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, SCORER_KEYS, build_recipe, read_settings, settings_of
-from trueup.configs.schema import ALIGNING, STANDALONE, describe_keys
+from trueup.configs.schema import describe_keys
 from trueup.configs.scorers import split_chat
+from trueup.configs.stage_specs import ALIGNING, STANDALONE
 from trueup.pipeline.inspect.curves import LogLine
 from trueup.pipeline.inspect.status import MAY_BE_STALE, Entry, survey
 from trueup.pipeline.run.human_feedback import summarise_feedback

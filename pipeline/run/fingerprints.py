@@ -13,7 +13,7 @@ from typing import Any
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import PATH_KEYS
 from trueup.configs.schema import legacy_values
-from trueup.configs.scorers import OWN_REWARD, Term, split_chat, split_function
+from trueup.configs.scorers import RUN_REWARD, Term, parse_scorer, split_function
 from trueup.configs.sources import Source
 from trueup.configs.stage_specs import STAGES
 from trueup.data.io.sources import content_hash, file_hash, files_of, suffix
@@ -84,7 +84,7 @@ def model_inputs(key: str, name: str) -> Inputs:
 def scorer_inputs(key: str, terms: list[Term]) -> Inputs:
     hashes: list[Any] = []
     for term in terms:
-        content = OWN_REWARD if term.path == OWN_REWARD else source_hash(term.path, key)
+        content = RUN_REWARD if term.path == RUN_REWARD else source_hash(term.path, key)
         has_options = term != Term(path=term.path)
         hashes.append([content, term.weight, term.question] if has_options else content)
     inputs = {key: hashes[0] if len(hashes) == 1 else hashes}
@@ -97,8 +97,8 @@ def scorer_inputs(key: str, terms: list[Term]) -> Inputs:
 
 def local_model(name: str) -> Path | None:
     """The folder behind the name of a model, a reward model or a chat judge, if it is a local one."""
-    model, url = split_chat(name) or (name, None)
-    return Path(model) if not url and Path(model).is_dir() else None
+    path = parse_scorer(name).local_path
+    return path if path and path.is_dir() else None
 
 
 def detailed_key(key: str) -> str | None:

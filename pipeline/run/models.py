@@ -11,11 +11,11 @@ from pathlib import Path
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, read_settings
-from trueup.configs.schema import STANDALONE, Precision
+from trueup.configs.schema import Precision
+from trueup.configs.stage_specs import POLICY_STAGES, STANDALONE
 from trueup.data.types import Conversation
 from trueup.pipeline.run.run_folder import (
     BEGUN,
-    POLICY_STAGES,
     Manifest,
     find_result,
     finished_stages,

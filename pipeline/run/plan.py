@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import COLUMN_KEYS, PATH_KEYS
 from trueup.configs.schema import Recipe, is_legacy_value
-from trueup.configs.scorers import CHAT, OWN_REWARD, Term, terms_of
+from trueup.configs.scorers import CHAT_PREFIX, RUN_REWARD, Term, terms_of
 from trueup.configs.sources import Source
 from trueup.configs.stage_specs import DEFAULT_METHOD, SPECS, STAGES
 from trueup.data.io.sources import content_hash
@@ -29,8 +29,6 @@ from trueup.stages.engine.runtime.checksums import checkpoints_in, step_of
 
 # It is given a stage, a key and the names in that key. If it returns the key's inputs, they are not hashed.
 Assume = Callable[[str, str, list[str]], Inputs | None]
-
-has_input = Recipe.enables  # MOVED: call recipe.enables(stage)
 
 
 class Decision(NamedTuple):
@@ -122,15 +120,15 @@ def scorer_keys(recipe: Recipe, stage: str) -> dict[str, tuple[str, list[Term]]]
     """For each role that the stage has, "scorer" or "judge", its key and the scorers in that key."""
     if stage == "label":
         terms = terms_of(recipe.label.scorer)
-        if any(term.path == OWN_REWARD for term in terms):
+        if any(term.path == RUN_REWARD for term in terms):
             raise UserError(
-                f"label.scorer cannot be {OWN_REWARD}, which learns from the labels. Name another."
+                f"label.scorer cannot be {RUN_REWARD}, which learns from the labels. Name another."
             )
         return {"scorer": ("label.scorer", terms)}
     if not SPECS[stage].aligning:
         return {}
     config = recipe.keys_of(stage)
-    default_reward = OWN_REWARD if recipe.enables("reward") else None
+    default_reward = RUN_REWARD if recipe.enables("reward") else None
     return {
         "scorer": (f"{stage}.reward", terms_of(config.reward or default_reward)),
         "judge": (f"{stage}.judge", terms_of(config.judge or recipe.label.scorer)),
@@ -160,7 +158,7 @@ def _new_step(
     scorers: dict[str, list[Term]] = {"scorer": [], "judge": []}
     for role, (_, terms) in scorer_keys(recipe, stage).items():
         for term in terms:
-            path = str(add_parent("reward")) if term.path == OWN_REWARD else term.path
+            path = str(add_parent("reward")) if term.path == RUN_REWARD else term.path
             scorers[role].append(term.model_copy(update={"path": path}))
 
     inputs = _fingerprint_inputs(recipe, run, stage, assume)
@@ -216,7 +214,7 @@ def _outside_inputs(recipe: Recipe, stage: str) -> list[_OutsideInput]:
         inputs.append(_OutsideInput(key, names, partial(data_inputs, key, sources)))
     for role, (key, terms) in scorer_keys(recipe, stage).items():
         # The default reward, which is the run's reward model alone, is covered by the step's parents.
-        is_default = role == "scorer" and terms == [Term(path=OWN_REWARD)]
+        is_default = role == "scorer" and terms == [Term(path=RUN_REWARD)]
         if terms and not is_default:
             names = [term.path for term in terms]
             inputs.append(_OutsideInput(key, names, partial(scorer_inputs, key, terms)))
@@ -225,7 +223,7 @@ def _outside_inputs(recipe: Recipe, stage: str) -> list[_OutsideInput]:
 
 def _check_outside_stages(run: Path, outside: _OutsideInput) -> None:
     for name in outside.names:
-        path = Path(name.removeprefix(CHAT))
+        path = Path(name.removeprefix(CHAT_PREFIX))
         if any(path.is_relative_to(run / stage) for stage in STAGES):
             raise UserError(
                 f"{outside.key} is inside a stage of {run}, which a rerun replaces. Choose another --out."

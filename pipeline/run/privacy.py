@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from trueup.configs.scorers import CHAT, split_chat
+from trueup.configs.scorers import CHAT_PREFIX, split_chat
 
 _URL = re.compile(r"https?://[^\s'\"]+")
 # This matches an absolute path from its root to its last separator.
@@ -21,7 +21,7 @@ def public_name(name: str) -> str:
     """Return the name of a file, model or scorer without its folder, or of an LLM judge without its URL."""
     if judge := split_chat(name):
         model, _ = judge
-        return CHAT + public_name(model)
+        return CHAT_PREFIX + public_name(model)
     return PureWindowsPath(name).name if is_absolute(name) else name
 
 

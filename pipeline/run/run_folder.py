@@ -15,8 +15,7 @@ from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, is_run_folder
 from trueup.configs.schema import is_legacy_value, legacy_values
-from trueup.configs.stage_specs import ALIGNING, STAGES
-from trueup.configs.stage_specs import POLICY_STAGES as POLICY_STAGES
+from trueup.configs.stage_specs import ALIGNING, POLICY_STAGES, STAGES
 from trueup.stages.engine.runtime import checksums
 from trueup.stages.engine.runtime.process import is_main_process
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from trueup.configs.schema import ALIGNING, STANDALONE
+from trueup.configs.stage_specs import ALIGNING, STANDALONE
 from trueup.pipeline.run.formatting import duration
 from trueup.pipeline.run.run_folder import REPORT, Manifest, finished_stages, is_report, last_policy
 from trueup.pipeline.run.win_rates import (
@@ -76,9 +76,9 @@ def _accuracy(metrics: Metrics) -> str:
 
 
 def _classifier_lines(metrics: Metrics) -> list[str]:
-    matthews = f", Matthews {metrics['matthews']:.3f}" if "matthews" in metrics else ""
+    matthews_correlation = f", Matthews {metrics['matthews']:.3f}" if "matthews" in metrics else ""
     return [
-        f"held-out accuracy {_accuracy(metrics)}{matthews}",
+        f"held-out accuracy {_accuracy(metrics)}{matthews_correlation}",
         f"the commonest answer alone gets {metrics['majority_accuracy']:.1%}",
     ]
 

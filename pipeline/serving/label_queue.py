@@ -15,8 +15,8 @@ from pathlib import Path
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, build_recipe, read_settings
-from trueup.configs.schema import ALIGNING
 from trueup.configs.sources import Source
+from trueup.configs.stage_specs import ALIGNING
 from trueup.data import feedback
 from trueup.data.decontaminate import unseen_test_examples
 from trueup.data.feedback import Candidate, Judgement, Purpose, Question, Undo

@@ -29,7 +29,8 @@ from trueup.pipeline.serving.responses import END_OF_STREAM, ResponseFormat, ser
 from trueup.pipeline.serving.scheduler import Generation, QueueFull, Scheduler
 from trueup.stages.engine.generation.sampler import Request
 from trueup.stages.engine.modeling.network import Network
-from trueup.stages.engine.scorers.base import Group, open_scorer
+from trueup.stages.engine.scorers.base import Group
+from trueup.stages.engine.scorers.loading import open_scorer
 
 DEFAULT_MAX_TOKENS = 1024
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from trueup.configs.schema import GrpoConfig
+from trueup.configs.stage_configs import GrpoConfig
 from trueup.data.splits import split_of
 from trueup.data.types import Example
 from trueup.stages import dpo, grpo

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 
 from trueup.data.formats.labelled import LabelledText
 from trueup.data.formats.task_encoding import TASK_TOKENS, Task, encode_task_inputs, with_task_tokens
-from trueup.stages.engine.metrics.classification import matthews
+from trueup.stages.engine.metrics.classification import matthews_correlation
 from trueup.stages.finetune import EncodedRecord, add_task_embeddings, task_loss
 
 GOOD, BAD, OTHER = ("fox", "owl"), ("bear", "cat"), ("the", "is", "in", "what", "does", "and", "it", "of")
@@ -183,7 +183,7 @@ def test_it_branches_from_a_runs_own_model_and_leaves_the_chain_alone(run, tmp_p
 def test_matthews_correlation():
     rng = np.random.default_rng(0)
     ours, wanted = rng.integers(2, size=(2, 50))
-    assert matthews(ours, wanted) == pytest.approx(np.corrcoef(ours, wanted)[0, 1])
-    assert matthews(np.zeros(50, int), wanted) == 0 and matthews(np.arange(3), np.arange(3)) == pytest.approx(
-        1
-    )
+    assert matthews_correlation(ours, wanted) == pytest.approx(np.corrcoef(ours, wanted)[0, 1])
+    assert matthews_correlation(np.zeros(50, int), wanted) == 0 and matthews_correlation(
+        np.arange(3), np.arange(3)
+    ) == pytest.approx(1)

@@ -17,7 +17,7 @@ from trueup.stages.engine.alignment.rollouts import collect_rollouts, make_exper
 from trueup.stages.engine.generation.sampler import Completion, Request
 from trueup.stages.engine.modeling.forward import hidden_states, token_logprobs
 from trueup.stages.engine.modeling.loading import load_policy
-from trueup.stages.engine.scorers.models import load_scorer
+from trueup.stages.engine.scorers.loading import load_scoring_model
 from trueup.stages.engine.training.loop import Trainer
 from trueup.stages.engine.training.optim import adamw
 
@@ -154,7 +154,7 @@ def test_training_changes_neither_reward_nor_reference_and_keeps_no_logits(chain
 
 
 def test_a_reward_model_with_another_tokenizer_of_the_same_size_gets_text(chain, files, tmp_path):
-    scorer = load_scorer(chain / "reward", tiny.CPU, "fp32")
+    scorer = load_scoring_model(chain / "reward", tiny.CPU, "fp32")
     words = tiny.tokenizer(vocab_size=400)
     words.add_tokens([f"filler{n}" for n in range(len(scorer.network.codec.tokenizer) - 400)])
     other = tiny.save(tmp_path / "other", words=words)

@@ -13,7 +13,7 @@ from trueup.data.splits import split_train_held_out
 from trueup.data.types import Example
 from trueup.stages.engine.generation.sampler import Request, Sampler
 from trueup.stages.engine.modeling.loading import load_policy
-from trueup.stages.engine.scorers.models import load_scorer
+from trueup.stages.engine.scorers.loading import load_scoring_model
 from trueup.stages.engine.training.preference_pairs import encode_rankings
 from trueup.stages.reward import ranking_loss
 
@@ -38,7 +38,7 @@ def plain_scores(folder, side):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_scores_agree_alone_batched_and_padded_in_plain_transformers(chain, side):
-    scorer = load_scorer(chain / "reward", tiny.CPU, "fp32")
+    scorer = load_scoring_model(chain / "reward", tiny.CPU, "fp32")
     together = scorer(CONVERSATIONS)
     assert np.std(together) > 0.1
     assert [scorer([turns])[0] for turns in CONVERSATIONS] == pytest.approx(together, abs=1e-4)
@@ -54,7 +54,7 @@ def test_scores_survive_merging_and_reloading_when_padding_was_eos(files, tmp_pa
     assert tiny.trueup("reward", f"model={start}", *settings, "--out", tmp_path / "run") == 0
 
     folder = tmp_path / "run" / "reward"
-    scorer = load_scorer(folder, tiny.CPU, "fp32")
+    scorer = load_scoring_model(folder, tiny.CPU, "fp32")
     assert plain_scores(folder, "right") == pytest.approx(scorer(CONVERSATIONS), abs=1e-4)
     # The manifest's loss was measured with the adapters still apart.
     unseen = split_train_held_out(examples(tiny.pairs(300)), 0.1)[1]
@@ -84,7 +84,7 @@ def test_the_loss_matches_trl_on_one_batch(chain, tmp_path):
     )
     theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
 
-    network = load_scorer(folder, tiny.CPU, "fp32").network
+    network = load_scoring_model(folder, tiny.CPU, "fp32").network
     ours = ranking_loss(network, encode_rankings(examples(pairs), network.codec, 256, Counter()))["loss"] / 6
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
 
@@ -115,7 +115,7 @@ def test_a_prompts_pairs_form_one_item_wherever_they_stand_in_the_file():
 def test_fresh_sft_answers_average_zero(chain):
     policy, scorer = (
         load_policy(chain / "sft", tiny.CPU, "fp32"),
-        load_scorer(chain / "reward", tiny.CPU, "fp32"),
+        load_scoring_model(chain / "reward", tiny.CPU, "fp32"),
     )
     pairs = tiny.read_jsonl(chain / "label" / "pairs.jsonl")
     prompts = [[tiny.user(text)] for text in sorted({pair["prompt"][0]["content"] for pair in pairs})] * 4

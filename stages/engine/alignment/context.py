@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trueup.configs.schema import AlignmentConfig
+from trueup.configs.stage_configs import AlignmentConfig
 from trueup.data.decontaminate import unseen_test_examples
 from trueup.data.formats.load import read_examples
 from trueup.data.prompts import Prompt, default_max_new_tokens, sample_prompts
@@ -27,8 +27,9 @@ from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.base import Scorer, open_scorer
-from trueup.stages.engine.scorers.models import RewardModel
+from trueup.stages.engine.scorers.base import Scorer
+from trueup.stages.engine.scorers.loading import open_scorer
+from trueup.stages.engine.scorers.reward_model import RewardModel
 from trueup.stages.engine.training import supervised
 
 LR_SCALE = 0.25  # an aligning stage's factor on the default learning rate for fine-tuning
@@ -123,4 +124,4 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         (weight, model), *other_parts = self.scorers["reward"].parts
         if other_parts or weight != 1 or not isinstance(model, RewardModel):
             return None
-        return model if model.reads_ids_of(self.policy.codec, self.max_length) else None
+        return model if model.accepts_token_ids_of(self.policy.codec, self.max_length) else None

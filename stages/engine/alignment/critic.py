@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from trueup.configs.schema import OnPolicyConfig
+from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.alignment.losses import clipped_value_loss
 from trueup.stages.engine.alignment.rollouts import Rollouts, critic_feature_size

@@ -5,7 +5,7 @@ KL is measured in nats per answer. The coefficient is in standard deviations of 
 
 import math
 
-from trueup.configs.schema import OnPolicyConfig
+from trueup.configs.stage_configs import OnPolicyConfig
 
 DEFAULT_KL_COEF = 0.05
 DEFAULT_KL_TARGET = 8.0

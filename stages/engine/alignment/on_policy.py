@@ -9,7 +9,7 @@ from typing import Any, override
 
 import torch
 
-from trueup.configs.schema import OnPolicyConfig
+from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.data.prompts import Prompt, no_prompts
 from trueup.stages.engine.alignment.advantages import RewardNormalizer, RunningMeanStd
 from trueup.stages.engine.alignment.answers import describe

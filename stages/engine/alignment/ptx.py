@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from trueup.configs.schema import AlignmentConfig
+from trueup.configs.stage_configs import AlignmentConfig
 from trueup.data.corpus.corpus import Corpus, open_corpus
 from trueup.data.corpus.token_windows import corpus_windows
 from trueup.data.types import Tokens

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trueup.configs.schema import OnPolicyConfig
+from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.prompts import Prompt
 from trueup.data.types import Tokens

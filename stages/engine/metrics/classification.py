@@ -16,7 +16,7 @@ from trueup.stages.engine.modeling.network import Network, head_of
 from trueup.stages.engine.statistics import accuracy_metrics, correlation
 
 
-def case_outputs(task: Task, outputs: Tensor, sequence_counts: list[int]) -> Tensor:
+def example_logits(task: Task, outputs: Tensor, sequence_counts: list[int]) -> Tensor:
     """(examples, classes or choices) logits. A regression task has one column, which is its prediction.
 
     Args:
@@ -38,7 +38,7 @@ def answers(network: Network, task: Task, examples: Sequence[LabelledText]) -> l
     sequences = [token_ids for example_sequences in encoded for token_ids in example_sequences]
     last_states = torch.cat(infer(network, hidden_states, sequences, last_tokens(sequences)))
     head_outputs = head_of(network.model)(last_states.to(network.device))
-    logits = case_outputs(task, head_outputs, [len(example_sequences) for example_sequences in encoded])
+    logits = example_logits(task, head_outputs, [len(example_sequences) for example_sequences in encoded])
     predictions = logits[:, 0] if task.graded else logits.argmax(1)
     return predictions.tolist()
 
@@ -56,11 +56,11 @@ def task_scores(task: Task, examples: Sequence[LabelledText], predictions: Seque
     # The baseline of always predicting the most common label.
     metrics["majority_accuracy"] = float(np.bincount(targets.astype(int)).max() / len(targets))
     if task.classes:
-        metrics["matthews"] = matthews(predicted, targets)
+        metrics["matthews"] = matthews_correlation(predicted, targets)
     return metrics
 
 
-def matthews(predicted: NDArray[Any], targets: NDArray[Any]) -> float:
+def matthews_correlation(predicted: NDArray[Any], targets: NDArray[Any]) -> float:
     """The Matthews correlation for any number of classes (Gorodkin, 2004). 0 if either side is constant."""
     class_count = max(predicted.max(), targets.max()) + 1
     predicted_shares = np.bincount(predicted, minlength=class_count) / len(predicted)

@@ -18,7 +18,7 @@ from trueup.stages.engine.training.causal_lm import Text
 MIN_CHUNK_TOKENS = 16
 
 
-def plain_ids(network: Network, texts: Sequence[str]) -> list[list[int]]:
+def encode_plain(network: Network, texts: Sequence[str]) -> list[list[int]]:
     """Each text's token ids. No special token is added, and the name of one is read as ordinary text."""
     encoded = network.codec.tokenizer(
         list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False
@@ -26,7 +26,7 @@ def plain_ids(network: Network, texts: Sequence[str]) -> list[list[int]]:
     return list(encoded["input_ids"])
 
 
-def opening_ids(network: Network) -> list[int]:
+def document_start_ids(network: Network) -> list[int]:
     """The token ids that precede a document: BOS, or else the EOS that would end the previous document."""
     tokenizer = network.codec.tokenizer
     return start_of_text(tokenizer) or [tokenizer.eos_token_id]
@@ -39,14 +39,14 @@ def continuations(network: Network, pairs: Sequence[tuple[str, str]]) -> list[Te
     """
     tokenizer = network.codec.tokenizer
     bos_ids = start_of_text(tokenizer)
-    contexts = plain_ids(network, [context for context, _ in pairs])
-    joined = plain_ids(network, [context + continuation for context, continuation in pairs])
+    contexts = encode_plain(network, [context for context, _ in pairs])
+    joined = encode_plain(network, [context + continuation for context, continuation in pairs])
     max_length = network.max_positions + 1  # The last token is only predicted, so it takes no position.
     texts = []
     for context_ids, joined_ids, (_, continuation) in zip(contexts, joined, pairs, strict=True):
         continuation_ids = joined_ids[len(context_ids) :]
         if not continuation_ids:  # It has merged into the context's last token.
-            continuation_ids = plain_ids(network, [continuation])[0]
+            continuation_ids = encode_plain(network, [continuation])[0]
         if len(continuation_ids) > network.max_positions:
             raise UserError(
                 f"The continuation {continuation[:40]!r} is longer than the model's context. Remove it."

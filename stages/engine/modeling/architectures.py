@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from trueup.configs.schema import GPT2_SIZES
+from trueup.configs.stage_configs import GPT2_SIZES
 
 # The compute-optimal amount of text (Hoffmann et al., 2022).
 TOKENS_PER_PARAMETER = 20

@@ -24,12 +24,12 @@ def write_checksums(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path != checksums_file)
     hashes = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
     checksums_file.write_text(json.dumps(hashes, indent=2) + "\n", encoding="utf-8")
-    share_weights(folder, checksums_file)
+    apply_umask_to_weights(folder, checksums_file)
     for path in (*files, checksums_file, folder):
         sync_to_disk(path)
 
 
-def share_weights(folder: Path, new_file: Path) -> None:
+def apply_umask_to_weights(folder: Path, new_file: Path) -> None:
     """Give weight files the mode that the umask gave `new_file`. safetensors always writes them as 0600."""
     for path in folder.rglob("*.safetensors"):
         with suppress(OSError):  # Some file systems have no modes.

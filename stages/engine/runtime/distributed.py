@@ -11,7 +11,7 @@ from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulation
 from trueup.configs.errors import UserError
 from trueup.configs.schema import Device
 from trueup.stages.engine.runtime.device import pick_device
-from trueup.stages.engine.runtime.process import RENDEZVOUS_VARIABLE, launched_processes
+from trueup.stages.engine.runtime.process import RENDEZVOUS_VARIABLE, launched_world_size
 
 # How long a rank waits for the others in a collective. It is long because rank 0 may be saving a large model.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -20,7 +20,7 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 def start_accelerator(requested_device: Device) -> Accelerator:
     """Choose the device and, if a launcher started several processes, join their process group."""
     device = pick_device(requested_device)
-    world_size = launched_processes()
+    world_size = launched_world_size()
     if world_size > 1:
         _check_gpu_count(device)
         _join_process_group(device, world_size)

@@ -7,7 +7,7 @@ from pathlib import Path
 lazy from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 from trueup.configs.errors import UserError
-from trueup.configs.scorers import CHAT, parse_scorer
+from trueup.configs.scorers import CHAT_PREFIX, parse_scorer
 from trueup.data.io.sources import file_hash
 
 MODEL_FILE_PATTERNS = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
@@ -48,7 +48,7 @@ def source_hash(name: str, key: str) -> str:
     if scorer.kind == "function":
         return f"{scorer.function}@{file_hash(Path(scorer.source))}"
     if scorer.kind == "chat_judge":
-        return name if scorer.url else CHAT + source_hash(scorer.source, key)
+        return name if scorer.url else CHAT_PREFIX + source_hash(scorer.source, key)
     folder = model_folder(name, key)
     if not Path(name).is_dir():
         return f"{name}@{folder.name}"  # A snapshot's folder is named after its commit.

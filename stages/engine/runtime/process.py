@@ -20,7 +20,7 @@ def lost_a_peer(error: BaseException) -> bool:
     return "WORLD_SIZE" in os.environ and from_process_group
 
 
-def launched_processes() -> int:
+def launched_world_size() -> int:
     """The world size. Raises if `accelerate launch` was set up in a way that trueup cannot follow."""
     for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
         if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from trueup.data.types import Conversation, Record
 from trueup.stages.engine.scorers.function import RewardFunction
 from trueup.stages.engine.scorers.llm_judge import ChatJudge
-lazy from trueup.stages.engine.scorers.loading import open_scorer as open_scorer
 
 # The callable stands for RewardModel and Classifier, which are not named so that torch is not imported.
 type ScorerPart = ChatJudge | RewardFunction | Callable[[list[Conversation]], list[float]]

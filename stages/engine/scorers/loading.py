@@ -38,10 +38,10 @@ def _load_part(term: Term, device: torch.device | None, precision: Precision) ->
     device = device or pick_device("auto")
     if name.kind == "chat_judge":
         return ChatJudge(LocalJudge(folder, device, precision), term.question)
-    return load_scorer(folder, device, precision)
+    return load_scoring_model(folder, device, precision)
 
 
-def load_scorer(folder: Path, device: torch.device, precision: Precision) -> RewardModel | Classifier:
+def load_scoring_model(folder: Path, device: torch.device, precision: Precision) -> RewardModel | Classifier:
     """Load a sequence classification model, as trueup's reward model if trueup trained it."""
     model, tokenizer = load_pretrained(AutoModelForSequenceClassification, folder)
     # Only for trueup's reward models is it known at which token the head was trained. Any other model

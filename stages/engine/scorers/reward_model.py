@@ -52,7 +52,7 @@ class RewardModel:
         raw_scores = head_of(self.network.model)(last_states.to(self.network.device))[:, 0]
         return (raw_scores - self.offset).tolist(), states
 
-    def reads_ids_of(self, policy_codec: ChatCodec, max_length: int) -> bool:
+    def accepts_token_ids_of(self, policy_codec: ChatCodec, max_length: int) -> bool:
         """Whether a policy's token ids, up to `max_length` of them, can be scored without re-tokenising.
 
         Equal vocabulary sizes would prove nothing, so the tokens and the chat templates are compared.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trueup.configs.schema import OptimizationConfig
+from trueup.configs.stage_configs import OptimizationConfig
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.training.supervised import step_count
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from trueup.configs.errors import UserError
-from trueup.configs.schema import (
+from trueup.configs.schema import Recipe
+from trueup.configs.stage_configs import (
     AlignmentConfig,
     FinetuneConfig,
     OptimizationConfig,
     PretrainConfig,
-    Recipe,
     SupervisedConfig,
 )
 from trueup.stages.engine.job import Job

@@ -8,7 +8,6 @@ import tiny
 import yaml
 
 from trueup.pipeline.export.model_card import model_card
-from trueup.pipeline.inspect import status
 
 HOSTILE = '</script></pre><img src="x" onerror="document.title=1"><b>굵게</b>{{ 7 * 7 }}\x1b[2J'
 
@@ -114,7 +113,9 @@ def test_a_new_aligning_method_is_described_from_its_manifest_alone(run, opened,
         for constant in ("ALIGNING", "STAGES", "POLICY_STAGES"):
             if name.startswith("trueup.pipeline.") and isinstance(vars(module).get(constant), tuple):
                 monkeypatch.setattr(module, constant, (*vars(module)[constant], "novel"))
-    monkeypatch.setattr(status, "has_input", lambda recipe, stage: False)  # The recipe has no keys for it.
+    monkeypatch.setattr(
+        "trueup.configs.schema.Recipe.enables", lambda recipe, stage: False
+    )  # The recipe has no keys for it.
     folder = (run / "ppo").rename(run / "novel")
     manifest = folder / "manifest.json"
     manifest.write_text(manifest.read_text(encoding="utf-8").replace('"ppo', '"novel'), encoding="utf-8")

@@ -1,6 +1,6 @@
 import pytest
 
-from trueup.configs.schema import PpoConfig
+from trueup.configs.stage_configs import PpoConfig
 from trueup.stages.engine.alignment.kl_control import (
     AdaptiveKLController,
     adapted_kl_coef,
