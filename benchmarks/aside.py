@@ -14,7 +14,7 @@ from trueup.data.formats.labelled import LabelledText, read_labelled_texts
 from trueup.data.formats.task_encoding import encode_task_inputs, task_of
 from trueup.data.io.records import ReadStats
 from trueup.data.tokenizer import load_tokenizer
-from trueup.pipeline.inference.predict import SHOTS
+from trueup.pipeline.inference.few_shot import SHOTS, few_shot_template
 from trueup.stages.engine.metrics.text import translation_scores
 from trueup.stages.translate import encode
 
@@ -106,9 +106,8 @@ def prompted(bench: Bench) -> Sides:
     """Greedy translation after eight examples, up to the end of the line."""
     cases = _parallel(bench)
     examples, cases = cases[-SHOTS:], cases[: bench.records]
-    # In the order in which trueup draws them.
-    lead = "".join(f"{own.texts[0]} = {own.label}\n" for own in random.Random(0).sample(examples, SHOTS))
-    texts = bench.write("texts", (f"{lead}{case.texts[0]} =" for case in cases))
+    template = few_shot_template("translation", examples)
+    texts = bench.write("texts", (template.prompt(case.texts[0]) for case in cases))
     job, choices = {"model": bench.given_model, "texts": texts}, GENERATE | {"micro_batch": [4, 1, 16]}
     shown = _write(bench, "examples", examples, "source", "target")
     return _writing(bench, "prompted", job, choices, cases, "--examples", shown)

@@ -25,7 +25,6 @@ Sides = dict[str, Callable[[], Measurement]]  # trueup's comes first
 PRECISIONS = ["bf16 weights", "bf16 autocast", "fp32"]
 GENERATE = {"precision": ["bf16 weights", "fp32"], "cache": ["dynamic", "static"]}
 NEW_TOKENS = 64
-CPU = torch.device("cpu")
 DEVICE = pick_device("auto")
 
 

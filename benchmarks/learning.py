@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench import CPU, Bench, Sides, describe
+from bench import DEVICE, Bench, Sides, describe
 from measure import HERE, Measurement, Settings, run_process, run_stage, sweep, trueup
 from rating import sample_with_kl, score_each
 
@@ -43,7 +43,7 @@ class RlTask:
             "ppo.kl_weight": KL_COEF,
             "ppo.guard": False,
         }
-        policy = load_policy(start, CPU, "fp32")
+        policy = load_policy(start, DEVICE, "fp32")
         self.codec = policy.codec
         self._reference = Reference(policy)
         self._reward = reward

@@ -18,7 +18,7 @@ from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.files import open_text
 from trueup.configs.schema import Recipe, describe_keys
-from trueup.configs.scorers import CHAT_PREFIX, parse_scorer, split_chat
+from trueup.configs.scorers import CHAT_PREFIX, parse_scorer
 from trueup.configs.sources import Source, hub_dataset
 from trueup.configs.stage_specs import ALIGNING, STAGES
 
@@ -191,11 +191,10 @@ def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
         return value | {"path": _map_paths(value["path"], change)}
     if not isinstance(value, str):
         return value
-    chat_judge = split_chat(value)
-    if not chat_judge:
+    scorer = parse_scorer(value)
+    if scorer.kind != "chat_judge":
         return change(value)
-    model, url = chat_judge
-    return value if url else CHAT_PREFIX + change(model)
+    return value if scorer.url else CHAT_PREFIX + change(scorer.source)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -146,7 +146,7 @@ class Recipe(_StageSections):
         has_input = any(operator.attrgetter(key)(self) for key in SPECS[stage].enabled_by)
         return has_input and not self.leaves_out(stage)
 
-    def keys_of(self, stage: str) -> Any:
+    def config_of(self, stage: str) -> Any:
         """A stage's config, with the keys that an aligning method borrows from PPO filled in."""
         config = getattr(self, stage)
         if not SPECS[stage].aligning:

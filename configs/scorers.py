@@ -50,18 +50,6 @@ def parse_scorer(name: str) -> ScorerName:
     return ScorerName("model", name)
 
 
-def split_function(scorer: str) -> tuple[Path, str] | None:
-    """The file and name in `file.py:function`, or None for any other scorer."""
-    name = parse_scorer(scorer)
-    return (Path(name.source), name.function) if name.kind == "function" else None
-
-
-def split_chat(scorer: str) -> tuple[str, str | None] | None:
-    """The model and address in `chat:MODEL` or `chat:MODEL@URL`, or None for any other scorer."""
-    name = parse_scorer(scorer)
-    return (name.source, name.url) if name.kind == "chat_judge" else None
-
-
 def _refuse_key_in_url(name: str) -> str:
     """The recipe is saved in the run folder, so a judge's URL may have no password and no query."""
     url = urlsplit(parse_scorer(name).url or "")

@@ -283,7 +283,7 @@ class OnPolicyConfig(AlignmentConfig):
         return self
 
     @property
-    def rounds(self) -> int:
+    def iterations(self) -> int:
         """The number of iterations, each of which samples one batch of rollouts."""
         return self.steps or math.ceil(self.episodes / self.batch_size)
 

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from trueup.configs.schema import Recipe
+from trueup.configs.stage_specs import SPECS
 from trueup.data.corpus.documents import read_documents
 from trueup.data.corpus.ngrams import quoted
-from trueup.data.formats.load import STAGE_KINDS, read_examples
+from trueup.data.formats.load import read_examples
 from trueup.data.splits import split_of, unit_hash
 from trueup.data.types import Example
 
@@ -31,8 +32,9 @@ def unseen_test_examples(
     trained_questions = _trained_questions(examples, recipe.held_out, stage in split_by_first_turn)
     for other in _other_trained_stages(recipe, stage, split_by_first_turn):
         sources = recipe.data_of(other) + recipe.feedback_of(other)
-        if sources:
-            other_examples, _ = read_examples(sources, STAGE_KINDS[other])
+        kind = SPECS[other].example_kind
+        if sources and kind:
+            other_examples, _ = read_examples(sources, kind)
             trained_questions |= _trained_questions(
                 other_examples, recipe.held_out, other in split_by_first_turn
             )
@@ -54,11 +56,11 @@ def unseen_test_examples(
 def _other_trained_stages(recipe: Recipe, stage: str, split_by_first_turn: Collection[str]) -> list[str]:
     """The stages whose prompts the stage's model or its reward model may have been trained on."""
     stages = {"sft", "label", "reward", *split_by_first_turn}
-    if stage == "dpo":
+    if SPECS[stage].learns_answers:
         stages.add(stage)
     if not recipe.label.scorer:
         stages.remove("label")
-    return sorted(stages & STAGE_KINDS.keys())
+    return sorted(stages)
 
 
 def _trained_questions(examples: list[Example], held_out: float, also_by_first_turn: bool) -> set[float]:

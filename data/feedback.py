@@ -56,7 +56,7 @@ class Judgement(Question):
         return self
 
     @property
-    def leanings(self) -> list[int]:
+    def pairwise_preferences(self) -> list[int]:
         """For every two answers: 1 if the first was preferred, -1 if the second was, and 0 for a tie."""
         rank_pairs = itertools.combinations(self.ranks or (), 2)
         return [(first < second) - (first > second) for first, second in rank_pairs]
@@ -81,11 +81,11 @@ def append(run: Path, record: Judgement | Undo) -> None:
         os.fsync(file.fileno())
 
 
-def read_lines(run: Path) -> list[bytes]:
+def read_log_lines(run: Path) -> list[bytes]:
     return (run / LOG).read_bytes().splitlines() if (run / LOG).is_file() else []
 
 
-def standing(lines: Sequence[bytes]) -> list[Judgement]:
+def active_judgements(lines: Sequence[bytes]) -> list[Judgement]:
     """The judgements that nobody has undone. An unfinished line is skipped: it was never confirmed."""
     judgements: dict[str, Judgement] = {}
     for number, line in enumerate(lines, start=1):
@@ -144,11 +144,11 @@ def training_texts(judgements: Sequence[Judgement]) -> dict[str, str]:
 
 def _preference_pairs(judgement: Judgement) -> Iterator[dict[str, Conversation]]:
     answer_pairs = itertools.combinations(judgement.answers, 2)
-    # A judgement without ranks has no leanings, and so gives no pairs.
-    for (first, second), leaning in zip(answer_pairs, judgement.leanings, strict=False):
-        if leaning == 0:
+    # A judgement without ranks has no pairwise_preferences, and so gives no pairs.
+    for (first, second), preference in zip(answer_pairs, judgement.pairwise_preferences, strict=False):
+        if preference == 0:
             continue
-        chosen, rejected = (first, second) if leaning > 0 else (second, first)
+        chosen, rejected = (first, second) if preference > 0 else (second, first)
         yield {
             "prompt": judgement.prompt,
             "chosen": with_answer([], chosen.text),
@@ -165,11 +165,14 @@ def agreement(judgements: Sequence[Judgement]) -> tuple[int, int]:
     agrees = []
     for by_person in latest_by_item.values():
         for one, other in itertools.combinations(by_person.values(), 2):
-            agrees += [first == second for first, second in zip(one.leanings, other.leanings, strict=True)]
+            agrees += [
+                first == second
+                for first, second in zip(one.pairwise_preferences, other.pairwise_preferences, strict=True)
+            ]
     return sum(agrees), len(agrees)
 
 
-def leads(judgements: Sequence[Judgement], fingerprint: str) -> list[int]:
+def vote_margins(judgements: Sequence[Judgement], fingerprint: str) -> list[int]:
     """For each test prompt, by how many votes the model with that fingerprint beat the SFT model."""
     margins = defaultdict[str, int](int)
     for judgement in judgements:
@@ -179,5 +182,5 @@ def leads(judgements: Sequence[Judgement], fingerprint: str) -> list[int]:
             and judgement.ranks
             and judgement.answers[1].fingerprint == fingerprint
         ):
-            margins[str(judgement.prompt)] -= judgement.leanings[0]
+            margins[str(judgement.prompt)] -= judgement.pairwise_preferences[0]
     return list(margins.values())

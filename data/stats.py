@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from trueup.configs.errors import UserError
+from trueup.configs.stage_specs import ExampleKind
 from trueup.data.chat.codec import ChatCodec, Encoded
 from trueup.data.chat.renderer import Unrenderable
 from trueup.data.corpus.corpus import Corpus
 from trueup.data.corpus.dedup import REASONS
-from trueup.data.formats.detect import Kind
 from trueup.data.io.records import ReadStats
 from trueup.data.splits import prompt_key, split_hash
 from trueup.data.types import Example
@@ -36,12 +36,12 @@ class Report:
 
 
 def report_examples(
-    examples: list[Example], kind: Kind, stats: ReadStats, codec: ChatCodec, max_length: int
+    examples: list[Example], kind: ExampleKind, stats: ReadStats, codec: ChatCodec, max_length: int
 ) -> Report:
     """Report on chats, pairs or prompts. For prompts, `max_length` excludes the room for the answer."""
     _check_role_orders(examples, codec)
     _refuse_templated_text(examples, codec)
-    facts = counted(kind, stats, len(examples)) | _repetition_facts(examples, kind)
+    facts = reading_facts(kind, stats, len(examples)) | _repetition_facts(examples, kind)
 
     # The later digits of the split's hash give a stable sample that is independent of the split.
     candidates = heapq.nlargest(SAMPLE_RECORDS, examples, key=lambda example: split_hash(example) * 1e6 % 1)
@@ -61,7 +61,7 @@ def report_examples(
         raise UserError(f"{errors[0]} The same goes for the others. Use a model whose template can.")
 
     facts["unrenderable"] = len(errors) / len(candidates)
-    facts |= measured(lengths, max_length)
+    facts |= length_facts(lengths, max_length)
     truncations = Counter(_truncation_of(sequences, kind) for sequences in sample)
     for name in ("without_oldest_turns", "with_cut_answer", "too_long_to_use"):
         facts[name] = truncations[name] / len(sample)
@@ -79,13 +79,13 @@ def report_corpus(corpus: Corpus, tokenizer: Any, max_length: int) -> Report:
     sample_bytes = len("".join(documents).encode())
     kept_documents = int(np.count_nonzero(corpus.index["bytes"]))
     facts = {
-        **counted("text", corpus.stats, kept_documents),
+        **reading_facts("text", corpus.stats, kept_documents),
         "duplicates": sum(corpus.stats.dropped[reason] for reason in REASONS),
         "bytes": corpus.size,
         "tokens": round(corpus.size * sum(lengths) / sample_bytes),
         "held_out": corpus.held_out_bytes / corpus.size,
         "passes": corpus.passes,
-        **measured(lengths, max_length),
+        **length_facts(lengths, max_length),
         "in_several_windows": float(np.mean(np.array(lengths) > max_length)),
         # Like a chat, each example is a list of sequences, and each sequence is a list of masked spans.
         "examples": [[[[document[:400], True]]] for document in documents[:EXAMPLES_SHOWN]],
@@ -93,7 +93,7 @@ def report_corpus(corpus: Corpus, tokenizer: Any, max_length: int) -> Report:
     return Report(facts)
 
 
-def counted(kind: str, stats: ReadStats, usable: int) -> dict[str, Any]:
+def reading_facts(kind: str, stats: ReadStats, usable: int) -> dict[str, Any]:
     """The facts about reading that every kind of data has."""
     return {
         "kind": kind,
@@ -108,7 +108,7 @@ def counted(kind: str, stats: ReadStats, usable: int) -> dict[str, Any]:
     }
 
 
-def measured(lengths: list[int], max_length: int) -> dict[str, Any]:
+def length_facts(lengths: list[int], max_length: int) -> dict[str, Any]:
     """The facts about a sample's lengths in tokens."""
     percentiles = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").astype(int).tolist()
     return {
@@ -118,7 +118,7 @@ def measured(lengths: list[int], max_length: int) -> dict[str, Any]:
     }
 
 
-def _repetition_facts(examples: list[Example], kind: Kind) -> dict[str, Any]:
+def _repetition_facts(examples: list[Example], kind: ExampleKind) -> dict[str, Any]:
     """Count the duplicates. For pairs, also count contradictions and how often the longer answer wins."""
     distinct = set()
     for example in examples:
@@ -134,7 +134,7 @@ def _repetition_facts(examples: list[Example], kind: Kind) -> dict[str, Any]:
     return facts
 
 
-def _encode(example: Example, kind: Kind, codec: ChatCodec, max_length: int) -> list[Encoded]:
+def _encode(example: Example, kind: ExampleKind, codec: ChatCodec, max_length: int) -> list[Encoded]:
     if kind == "sft":
         return codec.encode_chat(example, max_length)
     if kind == "preference":
@@ -171,7 +171,7 @@ def _refuse_templated_text(examples: list[Example], codec: ChatCodec) -> None:
                 )
 
 
-def _truncation_of(sequences: list[Encoded], kind: Kind) -> str | None:
+def _truncation_of(sequences: list[Encoded], kind: ExampleKind) -> str | None:
     """The name of the fact that counts what `max_length` did to a record, or None if the record fits."""
     if not any(sequence.cut for sequence in sequences):
         return "without_oldest_turns" if sequences[0].shortened else None

@@ -10,7 +10,7 @@ from trueup.configs.errors import UserError
 from trueup.data.types import Conversation
 from trueup.pipeline.execution.caller_state import preserving_caller_state
 from trueup.pipeline.execution.runner import run_chain
-from trueup.pipeline.inference.score import groups_in, score_groups
+from trueup.pipeline.inference.score import read_groups, score_groups
 from trueup.pipeline.run.resolve import resolve, without_overrides
 from trueup.pipeline.run.run_folder import Manifest, finished_stages
 from trueup.stages.engine.scorers.base import Group
@@ -54,7 +54,7 @@ def score(scorer: Any, data: Name | Sequence[Conversation]) -> list[Any]:
         data: A file, or conversations that each end with the answer to score.
     """
     if isinstance(data, str | os.PathLike):
-        groups = groups_in(os.fspath(data))
+        groups = read_groups(os.fspath(data))
     else:
         _check_conversations(data)
         groups = [Group([turns]) for turns in data]

@@ -40,8 +40,6 @@ from trueup.stages.engine.training.causal_lm import Text
 from trueup.stages.engine.training.chat_setup import think_if_taught
 from trueup.stages.engine.training.preference_pairs import Ranking, paired, split_rankings
 
-DEFAULT_EPOCHS = 1
-
 
 @dataclass(frozen=True)
 class RankingWithReference(Ranking):
@@ -58,7 +56,7 @@ def run(job: Job[DpoConfig]) -> Result:
     counts = Counter(context.dropped) | dropped
     think_if_taught(job, policy, examples)
     train, held_out = split_rankings(job, examples, policy.codec, context.max_length, counts)
-    batches, length = plan_batches(job, train, DEFAULT_EPOCHS, size_of=lambda ranking: ranking.terms)
+    batches, length = plan_batches(job, train, size_of=lambda ranking: ranking.terms)
 
     trainer = AlignmentTrainer(
         context,

@@ -20,7 +20,7 @@ from trueup.configs.errors import UserError
 from trueup.configs.schema import Recipe
 from trueup.configs.stage_configs import FinetuneConfig
 from trueup.data.chat.codec import ChatCodec
-from trueup.data.formats.labelled import read_labelled_texts, split_hash_of_text
+from trueup.data.formats.labelled import labelled_split_hash, read_labelled_texts
 from trueup.data.formats.task_encoding import TASK_TOKENS, Task, encode_task_inputs, task_of, with_task_tokens
 from trueup.data.io.records import ReadStats
 from trueup.data.splits import split_train_held_out
@@ -56,7 +56,7 @@ def run(job: Job[FinetuneConfig]) -> Result:
     records = read_labelled_texts(job.data, stats, labelled=True)
     task = task_of(records, config.task)
     counts = stats.dropped
-    train_records, held_out = split_train_held_out(records, job.recipe.held_out, split_hash_of_text)
+    train_records, held_out = split_train_held_out(records, job.recipe.held_out, labelled_split_hash)
     if not train_records:
         raise nothing_usable(job.data, counts, "Add records, or lower held_out.")
     held_out = held_out[:MAX_HELD_OUT]
@@ -75,7 +75,7 @@ def run(job: Job[FinetuneConfig]) -> Result:
     max_length = tokenizer.model_max_length
     counts["at max_length"] = sum(max(map(len, sequences)) == max_length for sequences in encoded)
 
-    batches, length = plan_batches(job, train, config.epochs)
+    batches, length = plan_batches(job, train)
     lr = derived["learning_rate"]
     trainer = Trainer(job, network, [adamw(network.model.parameters(), lr)], length.steps)
     trainer.fit(batches, partial(task_loss, task=task, lm_weight=config.lm_weight))

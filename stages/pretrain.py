@@ -91,7 +91,7 @@ def new_network(job: Job[PretrainConfig], corpus: Corpus) -> tuple[Network, dict
     # With long sequences and logits for every token, bf16 pays at half the usual hidden size.
     network = replace(network, dtype=pick_dtype(precision, device, 2 * network.hidden_size))
     return network, {
-        "architecture": job.config.architecture or "modern",
+        "architecture": job.config.architecture,
         "size": model_config.num_hidden_layers,
         "vocab_size": len(tokenizer),
         "lora": False,

@@ -27,7 +27,6 @@ from trueup.stages.engine.training.loop import Trainer
 from trueup.stages.engine.training.optim import adamw
 from trueup.stages.engine.training.preference_pairs import Ranking, paired, split_rankings
 
-DEFAULT_EPOCHS = 1
 LR_SCALE = 0.5  # the factor on the default learning rate for fine-tuning
 PROBED_PROMPTS = 16
 MIN_CALIBRATION_LENGTH = 512  # tokens for a prompt and its sampled answer, however short `max_length` is
@@ -43,7 +42,7 @@ def run(job: Job[RewardConfig]) -> Result:
 
     derived = supervised.make_trainable(job, network, LR_SCALE)
     head_of(network.model).requires_grad_(True)  # Adding adapters freezes the new head too.
-    batches, length = plan_batches(job, train, DEFAULT_EPOCHS, size_of=lambda ranking: ranking.terms)
+    batches, length = plan_batches(job, train, size_of=lambda ranking: ranking.terms)
     lr = derived["learning_rate"]
     trainer = Trainer(job, network, [adamw(network.model.parameters(), lr)], length.steps)
     trainer.fit(batches, ranking_loss)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trueup.configs.stage_configs import SftConfig
 from trueup.data.chat.codec import ChatCodec
-from trueup.data.chat.template import Unrenderable
+from trueup.data.chat.renderer import Unrenderable
 from trueup.data.formats.load import read_examples
 from trueup.data.splits import split_train_held_out
 from trueup.data.types import Example, Tokens, nothing_usable

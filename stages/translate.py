@@ -22,18 +22,17 @@ from transformers import GenerationConfig, MarianConfig, MarianMTModel
 
 from trueup.configs.schema import Recipe
 from trueup.configs.stage_configs import TranslateConfig
-from trueup.data.formats.labelled import LabelledText, read_labelled_texts, split_hash_of_text
+from trueup.data.formats.labelled import LabelledText, labelled_split_hash, read_labelled_texts
 from trueup.data.io.cache import cached
 from trueup.data.io.records import ReadStats
 from trueup.data.splits import split_train_held_out
 from trueup.data.tokenizer import load_tokenizer, train_tokenizer
 from trueup.data.types import Tokens, nothing_usable
-from trueup.stages.engine.generation.translation import sentence_ids, translate
+from trueup.stages.engine.generation.translation import sentence_ids, translator
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.metrics.text import translation_scores
 from trueup.stages.engine.modeling.architectures import vocabulary_for
 from trueup.stages.engine.modeling.forward import next_logprobs, padded
-from trueup.stages.engine.modeling.inference_copy import inference_copy
 from trueup.stages.engine.modeling.loading import as_translator, save_plain
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.distributed import map_across_ranks
@@ -41,7 +40,6 @@ from trueup.stages.engine.training.batches import TrainingLength
 from trueup.stages.engine.training.loop import Trainer
 from trueup.stages.engine.training.optim import inverse_sqrt_schedule, scratch_optimizers
 
-DEFAULT_LR = 0.01  # Muon's, at the end of the warm-up
 MAX_HELD_OUT = 1000
 SAMPLES_KEPT = 3
 MAX_TOKENIZER_PAIRS = 200_000
@@ -85,8 +83,8 @@ def run(job: Job[TranslateConfig]) -> Result:
 
     model = new_model(job.recipe, tokenizer)
     network = as_translator(model, tokenizer, job.accelerator.device, job.recipe.precision)
-    lr = config.learning_rate or DEFAULT_LR
-    length = TrainingLength.of(config, len(train), config.epochs)
+    lr = config.learning_rate
+    length = TrainingLength.of(config, len(train))
     trainer = Trainer(
         job,
         network,
@@ -110,7 +108,7 @@ def run(job: Job[TranslateConfig]) -> Result:
 
 def prepare_data(recipe: Recipe, pairs: list[LabelledText]) -> TranslationData:
     """Split the sentence pairs, and train the tokenizer on the training side. Previews call this too."""
-    train, held_out = split_train_held_out(pairs, recipe.held_out, split_hash_of_text)
+    train, held_out = split_train_held_out(pairs, recipe.held_out, labelled_split_hash)
     return TranslationData(train, held_out, new_tokenizer(recipe, train))
 
 
@@ -160,7 +158,7 @@ def evaluate(job: Job, network: Network, held_out: list[LabelledText]) -> dict[s
         return {"bleu": None, "chrf": None}
     sources = [pair.texts[0] for pair in held_out]
     references = [pair.label for pair in held_out]
-    translations = map_across_ranks(job.accelerator, partial(translate, inference_copy(network)), sources)
+    translations = map_across_ranks(job.accelerator, translator(network), sources)
     samples = [
         {"source": source, "reference": reference, "translation": translation}
         for source, reference, translation in zip(sources, references, translations, strict=True)

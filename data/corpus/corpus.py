@@ -116,9 +116,7 @@ class Corpus:
 
 def open_corpus(recipe: Recipe) -> Corpus:
     config = recipe.pretrain
-    return Corpus.open(
-        recipe.data_of("pretrain"), recipe.held_out, config.excluded, config.deduplicate is not False
-    )
+    return Corpus.open(recipe.data_of("pretrain"), recipe.held_out, config.excluded, config.deduplicate)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def read_problems(sources: Sources, read_file: Callable[[Path, Source], Iterator
     return problems
 
 
-def last_word(path: Path, source: Source) -> Iterator[Problem]:
+def read_lambada(path: Path, source: Source) -> Iterator[Problem]:
     """Read passages whose last word is to be predicted, as in LAMBADA."""
 
     def is_header(names: list[str]) -> bool:
@@ -49,7 +49,7 @@ def last_word(path: Path, source: Source) -> Iterator[Problem]:
     return read_records(path, source, ReadStats(), is_header, convert)
 
 
-def choice(path: Path, source: Source) -> Iterator[Problem]:
+def read_multiple_choice(path: Path, source: Source) -> Iterator[Problem]:
     """Read multiple-choice problems, in any layout that `finetune` reads.
 
     A problem has one context and several continuations. A Winograd schema has several contexts and one.

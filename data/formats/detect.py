@@ -1,10 +1,9 @@
 """A record's column mapping: the user's `columns` key, completed from the known layouts in `layouts.py`."""
 
-from typing import Literal
-
 import yaml
 
 from trueup.configs.sources import Columns
+from trueup.configs.stage_specs import ExampleKind
 from trueup.data.formats.layouts import (
     ANSWER_LAYOUTS,
     CHAT_FIELDS,
@@ -18,8 +17,6 @@ from trueup.data.formats.layouts import (
 from trueup.data.formats.messages import REASONING_FIELDS
 from trueup.data.formats.ratings import rating_candidates
 from trueup.data.io.fields import Fields, as_list, first_of, look_up, normalize_name
-
-Kind = Literal["sft", "preference", "prompts"]
 
 # A prompt in one of these fields is a whole conversation, which may include the answer.
 WHOLE_CHAT_FIELDS = (*CHAT_FIELDS, "text")
@@ -67,7 +64,7 @@ def compares_answers(mapping: ColumnMapping) -> bool:
     return "chosen" in mapping or ("answers" in mapping and bool(mapping.keys() & _ORDERING_KEYS))
 
 
-def is_complete(mapping: ColumnMapping, kind: Kind) -> bool:
+def is_complete(mapping: ColumnMapping, kind: ExampleKind) -> bool:
     """Whether the mapping finds all that this kind of data needs. A preference serves every kind."""
     if compares_answers(mapping):
         return True
@@ -76,14 +73,14 @@ def is_complete(mapping: ColumnMapping, kind: Kind) -> bool:
     return kind == "prompts" or mapping["prompt"] in WHOLE_CHAT_FIELDS or "answer" in mapping
 
 
-def is_usable(mapping: ColumnMapping, kind: Kind, *, rated: bool) -> bool:
+def is_usable(mapping: ColumnMapping, kind: ExampleKind, *, rated: bool) -> bool:
     """Like `is_complete`, but rated single answers count as preferences, since a prompt may have several."""
     if is_complete(mapping, kind):
         return True
     return kind == "preference" and is_complete(mapping, "sft") and rated
 
 
-def is_header(names: list[str], columns: Columns | None, kind: Kind) -> bool:
+def is_header(names: list[str], columns: Columns | None, kind: ExampleKind) -> bool:
     """Whether a table's row has all the fields that the user named or, if there are none, a known layout."""
     fields = dict.fromkeys(map(normalize_name, names), "")
     required = fields_named_by_user(columns)

@@ -184,7 +184,7 @@ def choice_index(label: str, choice_count: int, where: str) -> int:
     return int(index)
 
 
-def split_hash_of_text(example: LabelledText) -> float:
+def labelled_split_hash(example: LabelledText) -> float:
     """The first text decides the split, so that a premise or a sentence is never on both sides of it."""
     return unit_hash(example.texts[0])
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from trueup.configs.errors import UserError
 from trueup.configs.sources import Columns
+from trueup.configs.stage_specs import ExampleKind
 from trueup.data.formats import ratings
 from trueup.data.formats.conversations import NO_PROMPT
-from trueup.data.formats.detect import Kind
 from trueup.data.formats.messages import NOTE, UNTRAINED
 from trueup.data.formats.parse import Entry, read_entries
 from trueup.data.formats.preferences import MAX_ANSWERS, Comparison, from_scores
@@ -17,15 +17,6 @@ from trueup.data.io.records import ReadStats
 from trueup.data.io.sources import Sources, files_of, name_of
 from trueup.data.splits import with_few_shot_turns
 from trueup.data.types import SEPARATOR, Conversation, Example, Record, nothing_usable, question_of
-
-STAGE_KINDS: dict[str, Kind] = {
-    "sft": "sft",
-    "reward": "preference",
-    "dpo": "preference",
-    "label": "prompts",
-    "ppo": "prompts",
-    "grpo": "prompts",
-}
 
 LOW_SCORE = "with a low score"
 
@@ -39,7 +30,7 @@ _EXPECTED_FIELDS = {
 
 
 def read_examples(
-    sources: Sources, kind: Kind, stats: ReadStats | None = None
+    sources: Sources, kind: ExampleKind, stats: ReadStats | None = None
 ) -> tuple[list[Example], Counter[str]]:
     """The usable examples, and how many were dropped for each reason."""
     stats = stats or ReadStats()
@@ -79,7 +70,9 @@ def read_conversations(sources: Sources) -> list[tuple[list[Conversation], Recor
     return records
 
 
-def _apply_ratings(entries: list[Entry], columns: Columns | None, kind: Kind, stats: ReadStats) -> None:
+def _apply_ratings(
+    entries: list[Entry], columns: Columns | None, kind: ExampleKind, stats: ReadStats
+) -> None:
     """Update a file's rated entries in place. SFT drops the badly rated ones, and preferences get scores."""
     indices = [index for index, entry in enumerate(entries) if entry.marks and entry.conversations]
     records = [_rated_record(entries[index]) for index in indices]
@@ -108,7 +101,7 @@ def _rated_record(entry: Entry) -> ratings.RatedRecord:
     return ratings.RatedRecord(entry.where, entry.marks, str(prompt), answer["content"], field_names)
 
 
-def _notes(entry: Entry, kind: Kind) -> list[str]:
+def _notes(entry: Entry, kind: ExampleKind) -> list[str]:
     """What to tell the user about how the entry's turns were read. Only SFT trains on earlier turns."""
     keys = (NOTE, UNTRAINED) if kind == "sft" else (NOTE,)
     # The conversations share their prompt's turns, which must count once.
@@ -116,7 +109,7 @@ def _notes(entry: Entry, kind: Kind) -> list[str]:
     return [turn[key] for turn in turns.values() for key in keys if key in turn]
 
 
-def _compare_scored_answers(entries: list[Entry], kind: Kind) -> Iterator[Entry]:
+def _compare_scored_answers(entries: list[Entry], kind: ExampleKind) -> Iterator[Entry]:
     """The entries, with single scored answers compared to the other answers to the same prompt."""
     by_prompt: dict[str, list[Entry]] = defaultdict(list)
     file_scores = set()
@@ -144,7 +137,7 @@ def _compare_scored_answers(entries: list[Entry], kind: Kind) -> Iterator[Entry]
             yield Entry(group[0].where, [entry.conversations[0] for entry in group], from_scores(scores))
 
 
-def _examples_of(entry: Entry, kind: Kind) -> list[Example | DropReason]:
+def _examples_of(entry: Entry, kind: ExampleKind) -> list[Example | DropReason]:
     if not entry.conversations:
         return ["with a part that is not text"]
     if entry.drop_reason:
@@ -175,7 +168,7 @@ def _best_answer(comparisons: list[Comparison]) -> int | None:
     return margins.most_common(1)[0][0] if margins else None
 
 
-def _example(conversations: list[Conversation], kind: Kind) -> Example | DropReason:
+def _example(conversations: list[Conversation], kind: ExampleKind) -> Example | DropReason:
     prompts = []
     answers = []
     for turns in conversations:

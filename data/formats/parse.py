@@ -8,6 +8,7 @@ from typing import Any
 
 from trueup.configs.errors import UserError
 from trueup.configs.sources import Columns, Source
+from trueup.configs.stage_specs import ExampleKind
 from trueup.data.formats import detect, preferences
 from trueup.data.formats.conversations import (
     NO_PROMPT,
@@ -15,7 +16,6 @@ from trueup.data.formats.conversations import (
     ConversationBuilder,
     extract_implicit_prompt,
 )
-from trueup.data.formats.detect import Kind
 from trueup.data.formats.label_studio import flatten_task
 from trueup.data.formats.layouts import ColumnMapping
 from trueup.data.formats.messages import NOTE, NotText, is_chat, read_tools
@@ -54,7 +54,7 @@ class Entry:
     drop_reason: str | None = None  # set if the record itself says not to learn from it
 
 
-def read_entries(path: Path, source: Source, kind: Kind, stats: ReadStats) -> Iterator[Entry]:
+def read_entries(path: Path, source: Source, kind: ExampleKind, stats: ReadStats) -> Iterator[Entry]:
     parser = _FileParser(source.columns, kind, stats)
     is_header = partial(detect.is_header, columns=source.columns, kind=kind)
     for entries in read_records(path, source, stats, is_header, parser.parse_record):
@@ -68,7 +68,7 @@ def read_entries(path: Path, source: Source, kind: Kind, stats: ReadStats) -> It
 class _FileParser:
     """Parses the records of one file, and keeps track of which fields they use."""
 
-    def __init__(self, columns: Columns | None, kind: Kind, stats: ReadStats) -> None:
+    def __init__(self, columns: Columns | None, kind: ExampleKind, stats: ReadStats) -> None:
         self._columns = columns
         self._kind = kind
         self._stats = stats
@@ -149,7 +149,7 @@ class _FileParser:
         self._stats.layouts[self.descriptions[key]] += 1
 
 
-def _parse_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
+def _parse_entry(builder: ConversationBuilder, kind: ExampleKind) -> Entry:
     if "chosen" in builder.mapping:
         return _pair_entry(builder, kind)
     if detect.compares_answers(builder.mapping):
@@ -157,7 +157,7 @@ def _parse_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
     return _chat_entry(builder, kind)
 
 
-def _chat_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
+def _chat_entry(builder: ConversationBuilder, kind: ExampleKind) -> Entry:
     """Read a prompt with one answer (as in Alpaca), a whole chat (as in ShareGPT), or a bare prompt."""
     name = builder.mapping.get("answer")
     if name:
@@ -171,7 +171,7 @@ def _chat_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
     return Entry(builder.where, [builder.finish([*earlier, last])])
 
 
-def _pair_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
+def _pair_entry(builder: ConversationBuilder, kind: ExampleKind) -> Entry:
     """Read a chosen and a rejected answer. Only preference data needs the rejected one."""
     names = [builder.mapping["chosen"]]
     rejected = builder.mapping.get("rejected", "rejected")
@@ -188,7 +188,7 @@ def _pair_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
     return Entry(builder.where, conversations, [(0, len(answers) - 1)], drop_reason=drop_reason)
 
 
-def _ranking_entry(builder: ConversationBuilder, kind: Kind) -> Entry:
+def _ranking_entry(builder: ConversationBuilder, kind: ExampleKind) -> Entry:
     """Read any number of answers with their winner labels, scores or ranks."""
     mapping = builder.mapping
     where = builder.where
@@ -263,7 +263,7 @@ def _has_unmapped_prose(fields: Fields, mapping: ColumnMapping) -> bool:
     return False
 
 
-def _missing_field(mapping: ColumnMapping, kind: Kind) -> str:
+def _missing_field(mapping: ColumnMapping, kind: ExampleKind) -> str:
     if kind == "preference":
         return "chosen"
     return "completion" if "prompt" in mapping else "prompt"

@@ -3,8 +3,8 @@
 import re
 import shlex
 
+from trueup.configs.stage_specs import ExampleKind
 from trueup.data.formats import detect
-from trueup.data.formats.detect import Kind
 from trueup.data.formats.layouts import CHAT_FIELDS, ColumnMapping, side_fields
 from trueup.data.io.errors import Malformed
 from trueup.data.io.fields import Fields, fields_of, normalize_name
@@ -13,7 +13,7 @@ from trueup.data.types import Record
 VALUES_TO_FILL_IN = ["FIRST_WINS", "SECOND_WINS", "TIE"]
 
 
-def unknown_layout_error(record: Record, kind: Kind, where: str, missing_field: str) -> Malformed:
+def unknown_layout_error(record: Record, kind: ExampleKind, where: str, missing_field: str) -> Malformed:
     present = ", ".join(str(name) for name, value in record.items() if value is not None)
     suggestion = shlex.quote(detect.inline_yaml(_suggest_mapping(record, kind)))
     return Malformed(
@@ -24,7 +24,7 @@ def unknown_layout_error(record: Record, kind: Kind, where: str, missing_field: 
     )
 
 
-def _suggest_mapping(record: Record, kind: Kind) -> ColumnMapping:
+def _suggest_mapping(record: Record, kind: ExampleKind) -> ColumnMapping:
     """A guess, with capitals for what the user must fill in. It never guesses which answer is better."""
     fields = fields_of(record)
     spelling = {normalize_name(str(name)): str(name) for name in record}
@@ -59,7 +59,7 @@ def _suggest_mapping(record: Record, kind: Kind) -> ColumnMapping:
     return mapping | {"chosen": "BETTER_FIELD", "rejected": "WORSE_FIELD"}
 
 
-def _nested_records_field(fields: Fields, kind: Kind) -> str | None:
+def _nested_records_field(fields: Fields, kind: ExampleKind) -> str | None:
     """The record's first list of objects, if its items would be usable under `columns.each`."""
     if kind == "preference":
         return None

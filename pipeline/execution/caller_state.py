@@ -1,6 +1,6 @@
 """Leaving the random generators and loggers of a program that calls trueup as they were.
 
-The stages seed the global generators and silence transformers, which only suits a process of trueup's own.
+The stages seed the global generators, which only suits a process that runs nothing but trueup.
 Nothing here imports a library that is not loaded yet, so a run that skips every stage stays quick.
 """
 
@@ -12,8 +12,6 @@ from contextlib import ExitStack, contextmanager
 
 lazy import numpy as np
 lazy import torch
-lazy from huggingface_hub import utils as hub_utils
-lazy from transformers import logging as transformers_logging
 
 
 @contextmanager
@@ -23,11 +21,7 @@ def preserving_caller_state() -> Iterator[None]:
         restore.callback(random.setstate, random.getstate())
         _preserve_numpy_generator(restore)
         _preserve_torch_generators(restore)
-        _preserve_transformers_output(restore)
         _preserve_log_levels(restore)
-        if _is_loaded("transformers"):
-            transformers_logging.set_verbosity_error()
-            transformers_logging.disable_progress_bar()
         yield
 
 
@@ -70,33 +64,3 @@ def _preserve_torch_generators(restore: ExitStack) -> None:
 def _reseed_torch() -> None:
     if _is_loaded("torch"):
         torch.seed()
-
-
-def _preserve_transformers_output(restore: ExitStack) -> None:
-    """Turning off the progress bars of transformers also turns off those of the hub."""
-    if _is_loaded("huggingface_hub"):
-        restore.callback(_show_hub_bars, not hub_utils.are_progress_bars_disabled())
-    if _is_loaded("transformers"):
-        restore.callback(_show_transformers_bars, transformers_logging.is_progress_bar_enabled())
-    else:
-        restore.callback(_reset_transformers_output)
-
-
-def _reset_transformers_output() -> None:
-    if _is_loaded("transformers"):
-        transformers_logging.set_verbosity_warning()
-        transformers_logging.enable_progress_bar()
-
-
-def _show_hub_bars(shown: bool) -> None:
-    if shown:
-        hub_utils.enable_progress_bars()
-    else:
-        hub_utils.disable_progress_bars()
-
-
-def _show_transformers_bars(shown: bool) -> None:
-    if shown:
-        transformers_logging.enable_progress_bar()
-    else:
-        transformers_logging.disable_progress_bar()

@@ -117,7 +117,7 @@ def _initial_manifest(recipe: Recipe, step: Step, accelerator: Any) -> Manifest:
     """The part of the manifest that is known before the stage runs."""
     config = recipe.model_dump(include={"model", "seed", "held_out", "precision"})
     config["lora.rank"] = recipe.lora.rank
-    config |= recipe.keys_of(step.stage).model_dump()
+    config |= recipe.config_of(step.stage).model_dump()
     return {
         "stage": step.stage,
         "fingerprint": step.fingerprint,

@@ -25,8 +25,8 @@ def check_reward_model(recipe: Recipe, run: Path, step: Step, *, may_stop: bool)
     weakness = _weakness(manifest["metrics"])
     if not weakness:
         return
-    config = recipe.keys_of(step.stage)
-    is_trial = config.rounds * config.batch_size <= TRIAL_EPISODES
+    config = recipe.config_of(step.stage)
+    is_trial = config.iterations * config.batch_size <= TRIAL_EPISODES
     if is_trial or not may_stop or not config.guard:
         say(f"\n{weakness} Expect little good from {step.stage}.")
         return

@@ -18,7 +18,7 @@ from trueup.pipeline.execution.undoing import state_before, undoing_mistakes
 from trueup.pipeline.preflight.check import check_steps, read_steps
 from trueup.pipeline.run import run_folder
 from trueup.pipeline.run.fingerprints import Step
-from trueup.pipeline.run.human_feedback import pinning, with_feedback
+from trueup.pipeline.run.human_feedback import pinning_feedback, with_feedback
 from trueup.pipeline.run.plan import Decision, decide, missing_input, plan_steps
 from trueup.pipeline.run.upgrade import Adoptions
 from trueup.stages.engine.runtime.console import say
@@ -134,7 +134,7 @@ def _carry_out(plan: Plan, *, dry: bool, stop_on_weak_reward: bool) -> None:
         accelerator = _join_processes(plan.recipe, due) if due or "WORLD_SIZE" in os.environ else None
         if not existed:
             held.enter_context(run_folder.exclusive(run))
-        held.enter_context(pinning(plan.recipe, run, plan.other))
+        held.enter_context(pinning_feedback(plan.recipe, run, plan.other))
         _run_steps(plan, due, accelerator, stop_on_weak_reward=stop_on_weak_reward)
         # This comes last, so that a command that fails takes no result away. A leftover that was built on
         # a stage which has been rerun is shelved already.

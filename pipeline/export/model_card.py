@@ -13,7 +13,7 @@ from trueup.pipeline.run.human_feedback import feedback_lines, summarise_feedbac
 from trueup.pipeline.run.models import manifest_of, run_of
 from trueup.pipeline.run.privacy import is_absolute, public_name, public_text
 from trueup.pipeline.run.run_folder import Manifest, find_result, read_manifest
-from trueup.pipeline.run.summary import achievement
+from trueup.pipeline.run.summary import describe_result
 
 # The hub's pipeline tag is "text-generation" for every other stage.
 _PIPELINE_TAGS = {
@@ -96,7 +96,7 @@ def _stage_section(manifest: Manifest) -> list[str]:
     lines += [f"- {', '.join(settings)}", ""]
 
     result = (
-        achievement(manifest)
+        describe_result(manifest)
         if "metrics" in manifest
         else "a checkpoint of an unfinished stage, not measured"
     )

@@ -11,7 +11,7 @@ lazy from prompt_toolkit import PromptSession
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, read_settings
 from trueup.data.types import Conversation, with_answer
-from trueup.pipeline.inference.score import parse_scorer
+from trueup.pipeline.inference.score import scorer_terms
 from trueup.pipeline.run.models import chat_turns, find_policy, models_of, open_policy, request_for, run_of
 from trueup.pipeline.run.run_folder import read_manifest
 from trueup.stages.engine.runtime.console import printable, say
@@ -161,7 +161,7 @@ def _open_best_of_scorer(run: Path | None, options: ChatOptions) -> Scorer | Non
     has_reward_model = run and read_manifest(run / "reward")
     if not options.scorer and not has_reward_model:
         raise UserError("--best-of needs a scorer, and this model's run has no reward model. Give --scorer.")
-    return open_scorer(parse_scorer(options.scorer or str(run)))
+    return open_scorer(scorer_terms(options.scorer or str(run)))
 
 
 def _read_lines() -> Iterator[str]:

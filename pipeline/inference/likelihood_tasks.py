@@ -28,10 +28,10 @@ from trueup.stages.engine.metrics.likelihood import (
 from trueup.stages.engine.modeling.forward import infer
 from trueup.stages.engine.modeling.inference_copy import inference_copy
 from trueup.stages.engine.modeling.network import DEFAULT_MAX_LENGTH, Network
-from trueup.stages.engine.statistics import bits_per_byte, ci_half_width
+from trueup.stages.engine.statistics import accuracy_metrics, bits_per_byte
 from trueup.stages.engine.training.causal_lm import Text
 
-PROBLEM_PARSERS = {"lambada": benchmarks.last_word, "multiple-choice": benchmarks.choice}
+PROBLEM_PARSERS = {"lambada": benchmarks.read_lambada, "multiple-choice": benchmarks.read_multiple_choice}
 # The Markov baseline trains on no more tokens than this, because its counts take 200 bytes per token.
 MAX_MARKOV_TOKENS = 2_000_000
 
@@ -54,8 +54,7 @@ def evaluate_problems(folder: Path, task: str, data: str) -> dict[str, Any]:
         is_correct_by_character = _picks_right_option(problems, logprobs / characters)
         extra_metrics = {"accuracy_by_character": float(is_correct_by_character.mean())}
     return {
-        "accuracy": float(is_correct.mean()),
-        "accuracy_margin": ci_half_width([[float(correct)] for correct in is_correct]),
+        **accuracy_metrics(is_correct),
         **extra_metrics,
         "records": len(problems),
         "seconds": time.perf_counter() - started,

@@ -10,14 +10,14 @@ lazy from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassif
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import sources_in
-from trueup.data.formats.labelled import LabelledText, read_labelled_texts, split_hash_of_text
+from trueup.data.formats.labelled import LabelledText, labelled_split_hash, read_labelled_texts
 from trueup.data.io.records import ReadStats
 from trueup.pipeline.inference.few_shot import SHOTS, complete_prompts, few_shot_template
 from trueup.pipeline.run.models import find_policy, find_task_models, open_policy, trained_task
 from trueup.stages.engine.runtime.console import printable
 lazy from trueup.data.formats.task_encoding import Task
 lazy from trueup.stages.engine.generation.sampler import Sampler
-lazy from trueup.stages.engine.generation.translation import translate
+lazy from trueup.stages.engine.generation.translation import translator
 lazy from trueup.stages.engine.metrics.classification import answers
 lazy from trueup.stages.engine.modeling.inference_copy import inference_copy
 lazy from trueup.stages.engine.modeling.loading import as_network, as_translator, load_pretrained
@@ -87,8 +87,7 @@ def open_generator(
     if trained_task(folder):
         refuse_examples(examples, shots)
         model, tokenizer = load_pretrained(AutoModelForSeq2SeqLM, folder)
-        translator = as_translator(model, tokenizer, pick_device("auto"), "auto")
-        return partial(translate, inference_copy(translator))
+        return translator(as_translator(model, tokenizer, pick_device("auto"), "auto"))
     if not examples and (shots or task == "translation"):
         raise UserError(f"{folder.name} was not trained for this, and needs examples. Give --examples FILE.")
     candidates = _read_examples(examples, test_set) if examples else []
@@ -103,8 +102,8 @@ def refuse_examples(examples: str | None, shots: int | None) -> None:
 
 def _read_examples(data: str, test_set: Sequence[LabelledText]) -> list[LabelledText]:
     examples = read_labelled_texts(sources_in(data, "translate"), ReadStats(), labelled=False)
-    test_hashes = set(map(split_hash_of_text, test_set))
-    unseen = [example for example in examples if split_hash_of_text(example) not in test_hashes]
+    test_hashes = set(map(labelled_split_hash, test_set))
+    unseen = [example for example in examples if labelled_split_hash(example) not in test_hashes]
     if examples and not unseen:
         raise UserError("Every one of --examples is also in --data. Give examples from another file.")
     return unseen

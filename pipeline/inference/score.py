@@ -17,7 +17,7 @@ from trueup.stages.engine.scorers.loading import open_scorer
 
 def score_file(scorer_name: str, data: str, as_json: bool) -> None:
     """Print a line of scores for each record of a file."""
-    scores, seconds = score_groups(scorer_name, groups_in(data))
+    scores, seconds = score_groups(scorer_name, read_groups(data))
     if as_json:
         print(json.dumps({"scores": scores, "seconds": seconds}))
         return
@@ -29,7 +29,7 @@ def score_file(scorer_name: str, data: str, as_json: bool) -> None:
     say(f"The mean score is {total / count:.4f} over {count:,} answers.")
 
 
-def groups_in(data: str) -> list[Group]:
+def read_groups(data: str) -> list[Group]:
     """Read each record of `--data` as a group of answers to one prompt."""
     # Skipping a malformed record would put the later scores on the wrong lines.
     sources = [source.model_copy(update={"skip_malformed": False}) for source in sources_in(data, "reward")]
@@ -41,7 +41,7 @@ def score_groups(scorer_name: str, groups: list[Group]) -> tuple[list[Any], floa
 
     A group of one answer gets a number, and a group of several gets a list of numbers.
     """
-    terms = parse_scorer(scorer_name)
+    terms = scorer_terms(scorer_name)
     sizes = [len(group.conversations) for group in groups]
     if 1 in sizes and any(parse_scorer(term.path).kind == "chat_judge" for term in terms):
         raise UserError(
@@ -53,7 +53,7 @@ def score_groups(scorer_name: str, groups: list[Group]) -> tuple[list[Any], floa
     return [row if len(row) > 1 else row[0] for row in rows], seconds
 
 
-def parse_scorer(name: str) -> list[Term]:
+def scorer_terms(name: str) -> list[Term]:
     """Parse a command's scorer as a recipe's would be. A run folder stands for its reward model."""
     recipe = build_recipe(parse_overrides([f"label.scorer={name}"]))
     terms = []

@@ -11,7 +11,7 @@ from rich.table import Table
 from trueup.configs.errors import UserError
 from trueup.configs.stage_specs import ALIGNING
 from trueup.data.types import Conversation, with_answer
-from trueup.pipeline.inference.score import parse_scorer
+from trueup.pipeline.inference.score import scorer_terms
 from trueup.pipeline.run.models import models_of, open_policy, request_for
 from trueup.pipeline.run.run_folder import Manifest, finished_stages, policy_stages
 from trueup.stages.engine.runtime.console import console, printable
@@ -45,7 +45,7 @@ def print_comparison(
     # The default is the reward model and never the recipe's scorer, which may be someone else's code.
     if not scorer_name and "reward" in finished:
         scorer_name = str(run)
-    scorer = open_scorer(parse_scorer(scorer_name)) if scorer_name else None
+    scorer = open_scorer(scorer_terms(scorer_name)) if scorer_name else None
 
     conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
     texts_by_model = {

@@ -13,7 +13,7 @@ from trueup.pipeline.inspect.status import Entry, facts_of, survey
 from trueup.pipeline.run.formatting import duration, format_value, one_line_values
 from trueup.pipeline.run.human_feedback import feedback_lines, summarise_feedback
 from trueup.pipeline.run.run_folder import HISTORY, is_run
-from trueup.pipeline.run.summary import achievement
+from trueup.pipeline.run.summary import describe_result
 from trueup.stages.engine.runtime.console import console, printable
 
 SPARKLINE_POINTS = 32
@@ -104,7 +104,7 @@ def _details(entry: Entry, facts: Facts, *, verbose: bool) -> dict[str, str]:
     """Return the rows under an entry's heading, by title. `verbose` adds every setting and metric."""
     details = {}
     if entry.finished:
-        details["result"] = achievement(facts)
+        details["result"] = describe_result(facts)
     for name in curve_names(entry.log):
         _, values = curve(entry.log, "step", name, SPARKLINE_POINTS)
         if values:

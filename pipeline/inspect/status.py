@@ -13,7 +13,7 @@ from typing import Any, Literal
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, build_recipe, read_settings
 from trueup.configs.schema import Recipe
-from trueup.configs.scorers import CHAT_PREFIX, RUN_REWARD, split_function
+from trueup.configs.scorers import RUN_REWARD, parse_scorer
 from trueup.configs.stage_specs import STAGES
 from trueup.data.io.sources import combined_hash, files_of
 from trueup.pipeline.inspect.curves import LogLine, read_log
@@ -207,8 +207,9 @@ def _size_on_disk(name: str) -> int | None:
     """Return the bytes of a data source, a model or a scorer, or None if it is not on this disk."""
     if name == RUN_REWARD:
         return 0
-    function = split_function(name)
-    path = function[0] if function else Path(name.removeprefix(CHAT_PREFIX))
+    path = parse_scorer(name).local_path
+    if not path:
+        return None
     if (path / "config.json").is_file():
         return run_folder.size_of(path)
     if not path.is_absolute():

@@ -21,7 +21,6 @@ from trueup.configs.errors import UserError
 from trueup.configs.stage_specs import ALIGNING
 from trueup.data.types import Tokens
 from trueup.pipeline.run.models import open_policy, request_for, stage_of, starting_model_of
-from trueup.stages.engine.alignment.answers import whole_ids
 from trueup.stages.engine.generation.sampler import Sampler
 from trueup.stages.engine.modeling.forward import infer, token_logprobs
 from trueup.stages.engine.modeling.network import Network
@@ -93,7 +92,7 @@ def _trace_greedy_answer(network: Network, prompt: str) -> Trace:
     if prompt_length > MAX_PROMPT_TOKENS:
         raise UserError(f"The prompt takes {prompt_length:,} tokens. Give up to {MAX_PROMPT_TOKENS}.")
     (completion,) = Sampler(network).generate([request])
-    token_ids = whole_ids(completion)
+    token_ids = completion.token_ids
 
     network.model.set_attn_implementation("eager")
     batch = torch.as_tensor(token_ids, device=network.device).long()[None]

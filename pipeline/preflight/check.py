@@ -7,7 +7,7 @@ from typing import Any
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import build_recipe, parse_overrides
 from trueup.configs.schema import Recipe
-from trueup.configs.scorers import parse_scorer, split_chat
+from trueup.configs.scorers import parse_scorer
 from trueup.configs.stage_specs import SPECS
 from trueup.data.formats.labelled import read_labelled_texts
 from trueup.data.formats.load import read_examples
@@ -134,15 +134,15 @@ def _check_scorers(recipe: Recipe, step: Step) -> None:
         if parse_scorer(term.path).kind == "function":
             load_function(term.path)
     stage = step.stage
-    rewarded_by_chat_judge = SPECS[stage].on_policy and any(split_chat(term.path) for term in step.scorer)
-    if rewarded_by_chat_judge and recipe.keys_of(stage).samples_per_prompt == 1:
+    has_chat_judge = any(parse_scorer(term.path).kind == "chat_judge" for term in step.scorer)
+    if has_chat_judge and SPECS[stage].on_policy and recipe.config_of(stage).samples_per_prompt == 1:
         raise UserError(
             f"A chat judge as {stage}.reward compares answers. Set {stage}.samples_per_prompt=2 or more."
         )
 
 
 def _has_pretrain_data(recipe: Recipe, stage: str) -> bool:
-    return SPECS[stage].aligning and bool(recipe.keys_of(stage).pretrain_data)
+    return SPECS[stage].aligning and bool(recipe.config_of(stage).pretrain_data)
 
 
 def _skipped_files(recipe: Recipe, stage: str) -> dict[str, Any]:

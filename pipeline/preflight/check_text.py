@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rich.table import Table
-from rich.text import Text
+lazy from rich.table import Table
+lazy from rich.text import Text
 
 from trueup.data.io.sources import some_names
 from trueup.stages.engine.runtime.console import console, printable

@@ -16,7 +16,7 @@ from trueup.pipeline.preflight.microbench import measure_token_costs, seconds_of
 from trueup.pipeline.preflight.preview import Outline
 from trueup.pipeline.preflight.workload import trained_records, workload_of
 from trueup.pipeline.run.fingerprints import Step
-from trueup.pipeline.run.summary import duration
+from trueup.pipeline.run.formatting import duration
 from trueup.stages import translate
 from trueup.stages.engine.generation.sampler import rows_that_fit
 from trueup.stages.engine.modeling.loading import as_network, as_translator

@@ -78,5 +78,7 @@ def preview(
     codec = codec_for_training(outline.tokenizer, chats=chats, thinks=thinks)
     max_length = supervised.max_length(recipe, stage, max_positions)
     if spec.example_kind == "prompts":
-        max_length -= default_max_new_tokens(records, codec, max_length, recipe.keys_of(stage).max_new_tokens)
+        max_length -= default_max_new_tokens(
+            records, codec, max_length, recipe.config_of(stage).max_new_tokens
+        )
     return report_examples(records, spec.example_kind, stats, codec, max_length)

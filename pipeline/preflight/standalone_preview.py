@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from trueup.configs.schema import Recipe
-from trueup.data.formats.labelled import LabelledText, split_hash_of_text
+from trueup.data.formats.labelled import LabelledText, labelled_split_hash
 from trueup.data.formats.task_encoding import encode_task_inputs, task_of
 from trueup.data.io.records import ReadStats
 from trueup.data.splits import split_train_held_out
-from trueup.data.stats import EXAMPLES_SHOWN, SAMPLE_RECORDS, Report, counted, measured
+from trueup.data.stats import EXAMPLES_SHOWN, SAMPLE_RECORDS, Report, length_facts, reading_facts
 from trueup.data.types import Tokens
 from trueup.stages import finetune, translate
 from trueup.stages.engine.generation.translation import sentence_ids
@@ -32,7 +32,7 @@ def preview_labels(
 
 
 def preview_translations(recipe: Recipe, records: list[LabelledText], stats: ReadStats) -> Report:
-    tokenizer = translate.new_tokenizer(recipe, _training_split(recipe, records))
+    tokenizer = translate.prepare_data(recipe, records).tokenizer
     sample = [sentence_ids(tokenizer, [*record.texts, record.label]) for record in _evenly_spaced(records)]
     return Report(_facts(recipe, "translate", records, stats, sample, tokenizer), tokenizer=tokenizer)
 
@@ -48,7 +48,7 @@ def _facts(
     """`sample` has the sequences of each of the `_evenly_spaced` records."""
     max_length = tokenizer.model_max_length
     lengths = [max(map(len, sequences)) for sequences in sample]
-    facts = counted(stage, stats, len(records)) | measured(lengths, max_length)
+    facts = reading_facts(stage, stats, len(records)) | length_facts(lengths, max_length)
 
     distinct = {(record.texts, record.choices, record.label) for record in records}
     facts["duplicates"] = len(records) - len(distinct)
@@ -71,7 +71,7 @@ def _facts(
 
 
 def _training_split(recipe: Recipe, records: list[LabelledText]) -> list[LabelledText]:
-    return split_train_held_out(records, recipe.held_out, split_hash_of_text)[0]
+    return split_train_held_out(records, recipe.held_out, labelled_split_hash)[0]
 
 
 def _evenly_spaced(records: list[LabelledText]) -> list[LabelledText]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trueup.configs.schema import Recipe
-from trueup.configs.scorers import split_function
+from trueup.configs.scorers import parse_scorer
 from trueup.configs.stage_configs import FinetuneConfig, TranslateConfig
 from trueup.configs.stage_specs import SPECS
 from trueup.data.formats.load import read_examples
@@ -68,7 +68,7 @@ class _Pairs:
 def workload_of(recipe: Recipe, step: Step, report: Report | None, network: Network) -> Workload:
     """`report` is None if the stage's data is still to be made by the label stage."""
     spec = SPECS[step.stage]
-    scoring_models = sum(not split_function(term.path) for term in (*step.scorer, *step.judge))
+    scoring_models = sum(parse_scorer(term.path).kind != "function" for term in (*step.scorer, *step.judge))
     if spec.on_policy:
         return _on_policy(recipe, step.stage, network, scoring_models)
     if spec.aligning:
@@ -88,7 +88,7 @@ def workload_of(recipe: Recipe, step: Step, report: Report | None, network: Netw
 def trained_records(config: FinetuneConfig | TranslateConfig, report: Report) -> int:
     """The number of records in all the optimizer steps of a standalone stage."""
     steps_per_epoch = math.ceil(report.facts["training_records"] / config.batch_size)
-    return supervised.step_count(config, steps_per_epoch, config.epochs) * config.batch_size
+    return supervised.step_count(config, steps_per_epoch) * config.batch_size
 
 
 def _pretrain(recipe: Recipe, report: Report, parameters: int) -> Workload:
@@ -175,7 +175,7 @@ def _aligning_on_pairs(
     trained = pairs.trained * pairs.tokens_per_pair
     return Workload(
         sequence_length=pairs.sequence_length,
-        tokens_per_step=recipe.keys_of(stage).batch_size * pairs.tokens_per_pair,
+        tokens_per_step=recipe.config_of(stage).batch_size * pairs.tokens_per_pair,
         read=read_in_pairs + evaluated_answers * sampling.sequence_length * (1 + scoring_models),
         trained=trained,
         decoded=evaluated_answers * sampling.answer_tokens,
@@ -187,9 +187,9 @@ def _aligning_on_pairs(
 
 
 def _on_policy(recipe: Recipe, stage: str, network: Network, scoring_models: int) -> Workload:
-    config = recipe.keys_of(stage)
+    config = recipe.config_of(stage)
     sampling = _sampling(recipe, stage, network)
-    episodes = config.rounds * config.batch_size
+    episodes = config.iterations * config.batch_size
     evaluated_answers = _evaluated_answers(recipe, stage, sampling, episodes)
     # The episodes of one prompt share its tokens.
     prompt_share = sampling.prompt_tokens / config.samples_per_prompt
@@ -224,7 +224,7 @@ def _finetune(recipe: Recipe, report: Report) -> Workload:
 
 
 def _pairs(recipe: Recipe, stage: str, report: Report | None, network: Network) -> _Pairs:
-    config = recipe.keys_of(stage)
+    config = recipe.config_of(stage)
     if report:
         examples = report.examples
         sequence_length = _mean_sequence_length(report)
@@ -243,7 +243,7 @@ def _pairs(recipe: Recipe, stage: str, report: Report | None, network: Network) 
         training_pairs = round(prompts * pairs_per_prompt)
         held_out_pairs = round(prompts * pairs_per_prompt * recipe.held_out / 2)
     steps_per_epoch = max(math.ceil(training_pairs / config.batch_size), 1)
-    steps = supervised.step_count(config, steps_per_epoch, 1)
+    steps = supervised.step_count(config, steps_per_epoch)
     return _Pairs(
         sequence_length=sequence_length,
         tokens_per_pair=tokens_per_pair,
@@ -254,12 +254,12 @@ def _pairs(recipe: Recipe, stage: str, report: Report | None, network: Network) 
 
 def _evaluated_answers(recipe: Recipe, stage: str, sampling: _Sampling, training_answers: int) -> float:
     """The number of answers that the guard and the final evaluation sample."""
-    config = recipe.keys_of(stage)
+    config = recipe.config_of(stage)
     test_prompts = min(config.test_prompts, sampling.distinct_prompts * recipe.held_out / 2)
     # Each test prompt gets the policy's answer, a greedy SFT answer, and those of the best-of-n baseline.
     answers: float = test_prompts * (2 + config.best_of)
     if config.guard:
-        guard_prompts, checks = guard.effort(training_answers)
+        guard_prompts, checks = guard.eval_budget(training_answers)
         answers += guard_prompts * (checks + 1)
     return answers
 
@@ -280,7 +280,7 @@ def _sampling(recipe: Recipe, stage: str, network: Network) -> _Sampling:
     codec = network.codec
     examples, _ = read_examples(recipe.prompts_of(stage) + recipe.feedback_of(stage), "prompts")
     max_length = supervised.max_length(recipe, stage, network.max_positions)
-    configured = getattr(recipe.keys_of(stage), "max_new_tokens", None)
+    configured = getattr(recipe.config_of(stage), "max_new_tokens", None)
     max_new_tokens = default_max_new_tokens(examples, codec, max_length, configured)
 
     max_prompt_tokens = max_length - max_new_tokens

@@ -11,6 +11,7 @@ from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import PATH_KEYS
 from trueup.configs.schema import describe_keys
+from trueup.configs.stage_specs import SPECS
 from trueup.pipeline.inspect.diff import differences
 from trueup.pipeline.inspect.token_view import visible_token
 from trueup.pipeline.report.figures import reward_model_figures, training_figures
@@ -75,6 +76,7 @@ def _template_environment() -> Environment:
     environment.globals |= {
         "summary": summary,
         "win_rates": win_rates,
+        "specs": SPECS,
         "feedback_count_lines": feedback_count_lines,
         "reward_model_figures": reward_model_figures,
     }

@@ -13,7 +13,7 @@ from trueup.configs.atomic import write_atomically
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, SCORER_KEYS, build_recipe, read_settings, settings_of
 from trueup.configs.schema import describe_keys
-from trueup.configs.scorers import split_chat
+from trueup.configs.scorers import parse_scorer
 from trueup.configs.stage_specs import ALIGNING, STANDALONE
 from trueup.pipeline.inspect.curves import LogLine
 from trueup.pipeline.inspect.status import MAY_BE_STALE, Entry, survey
@@ -104,7 +104,7 @@ def _without_private_text(entry: Entry) -> Entry:
         note = f"{MAY_BE_STALE}, and 'trueup inspect' says why"
     inputs = dict(entry.manifest.get("inputs", {}))
     for key, value in inputs.items():
-        if isinstance(value, str) and split_chat(value):
+        if isinstance(value, str) and parse_scorer(value).kind == "chat_judge":
             # The hash still shows when two runs used different URLs.
             inputs[key] = f"{public_name(value)}@{hashlib.sha256(value.encode()).hexdigest()}"
     return replace(entry, note=note, manifest=entry.manifest | {"inputs": inputs})
@@ -174,5 +174,5 @@ def _without_urls(scoring: Any) -> Any:
         return [_without_urls(term) for term in scoring]
     if isinstance(scoring, dict):
         return scoring | {"path": _without_urls(scoring["path"])}
-    _, url = split_chat(scoring or "") or (None, None)
+    url = parse_scorer(scoring or "").url
     return f"{public_name(scoring)}@URL" if url else scoring

@@ -13,7 +13,7 @@ from typing import Any
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import PATH_KEYS
 from trueup.configs.schema import legacy_values
-from trueup.configs.scorers import RUN_REWARD, Term, parse_scorer, split_function
+from trueup.configs.scorers import RUN_REWARD, Term, parse_scorer
 from trueup.configs.sources import Source
 from trueup.configs.stage_specs import STAGES
 from trueup.data.io.sources import content_hash, file_hash, files_of, suffix
@@ -88,8 +88,8 @@ def scorer_inputs(key: str, terms: list[Term]) -> Inputs:
         has_options = term != Term(path=term.path)
         hashes.append([content, term.weight, term.question] if has_options else content)
     inputs = {key: hashes[0] if len(hashes) == 1 else hashes}
-    functions = filter(None, (split_function(term.path) for term in terms))
-    imports = [imports_hash(path) for path, _ in functions]
+    scorers = [parse_scorer(term.path) for term in terms]
+    imports = [imports_hash(Path(scorer.source)) for scorer in scorers if scorer.kind == "function"]
     if imports:
         inputs[f"{key}.imports"] = _hash_of(imports)
     return inputs | _template_inputs(key, [term.path for term in terms])

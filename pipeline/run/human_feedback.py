@@ -28,18 +28,18 @@ PIN = Path(WORK, "judgements-used")  # This file holds the pinned number of log 
 
 def with_feedback(recipe: Recipe, run: Path) -> Recipe:
     """Write the run's judgements as training files, and return a recipe whose `feedback` names them."""
-    lines = feedback.read_lines(run)
+    lines = feedback.read_log_lines(run)
     used = _count_lines_used(run, lines)
-    files = feedback.training_files(feedback.standing(lines[:used]))
+    files = feedback.training_files(feedback.active_judgements(lines[:used]))
     files = files.model_copy(update={"used": used, "waiting": len(lines) - used})
     return recipe.model_copy(update={"feedback": files})
 
 
 def with_feedback_hashes(recipe: Recipe, run: Path) -> Recipe:
     """Like `with_feedback`, but write nothing: each file's SHA-256 stands in place of its path."""
-    lines = feedback.read_lines(run)
+    lines = feedback.read_log_lines(run)
     used = _count_lines_used(run, lines)
-    texts = feedback.training_texts(feedback.standing(lines[:used]))
+    texts = feedback.training_texts(feedback.active_judgements(lines[:used]))
     hashes = {kind: hashlib.sha256(text.encode()).hexdigest() for kind, text in texts.items()}
     return recipe.model_copy(update={"feedback": Feedback.model_validate(hashes)})
 
@@ -49,7 +49,7 @@ def _count_lines_used(run: Path, lines: list[bytes]) -> int:
 
 
 @contextmanager
-def pinning(recipe: Recipe, run: Path, other: Path | None) -> Iterator[None]:
+def pinning_feedback(recipe: Recipe, run: Path, other: Path | None) -> Iterator[None]:
     """Pin the judgements in use while stages run. The pin outlasts an interruption or a crash.
 
     `other` is the run that `--from` names. Its judgements are copied if this run has none.
@@ -76,12 +76,12 @@ def summarise_feedback(run: Path, finished: dict[str, Manifest]) -> dict[str, An
 
     The result is the "feedback" object of `trueup inspect --json`. It is empty if there are no judgements.
     """
-    judgements = feedback.standing(feedback.read_lines(run))
+    judgements = feedback.active_judgements(feedback.read_log_lines(run))
     if not judgements:
         return {}
     verdicts = {}
     for stage, manifest in finished.items():
-        vote_margins = feedback.leads(judgements, manifest["fingerprint"])
+        vote_margins = feedback.vote_margins(judgements, manifest["fingerprint"])
         if vote_margins:
             rate, interval = win_rate(np.array(vote_margins))
             verdicts[stage] = {

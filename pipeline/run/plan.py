@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import COLUMN_KEYS, PATH_KEYS
 from trueup.configs.schema import Recipe, is_legacy_value
-from trueup.configs.scorers import CHAT_PREFIX, RUN_REWARD, Term, terms_of
+from trueup.configs.scorers import RUN_REWARD, Term, parse_scorer, terms_of
 from trueup.configs.sources import Source
 from trueup.configs.stage_specs import DEFAULT_METHOD, SPECS, STAGES
 from trueup.data.io.sources import content_hash
@@ -127,7 +127,7 @@ def scorer_keys(recipe: Recipe, stage: str) -> dict[str, tuple[str, list[Term]]]
         return {"scorer": ("label.scorer", terms)}
     if not SPECS[stage].aligning:
         return {}
-    config = recipe.keys_of(stage)
+    config = recipe.config_of(stage)
     default_reward = RUN_REWARD if recipe.enables("reward") else None
     return {
         "scorer": (f"{stage}.reward", terms_of(config.reward or default_reward)),
@@ -192,7 +192,7 @@ def _fingerprint_inputs(recipe: Recipe, run: Path, stage: str, assume: Assume) -
 def _settings(recipe: Recipe, stage: str) -> Inputs:
     """The settings that shape a stage's result. Sources count by their content, and the device not at all."""
     settings: Inputs = {"seed": recipe.seed, "held_out": recipe.held_out, "precision": recipe.precision}
-    config = recipe.keys_of(stage)
+    config = recipe.config_of(stage)
     for name, value in config:
         key = f"{stage}.{name}"
         if value is None or is_legacy_value(key, value) or key in (*PATH_KEYS, *COLUMN_KEYS):
@@ -223,8 +223,8 @@ def _outside_inputs(recipe: Recipe, stage: str) -> list[_OutsideInput]:
 
 def _check_outside_stages(run: Path, outside: _OutsideInput) -> None:
     for name in outside.names:
-        path = Path(name.removeprefix(CHAT_PREFIX))
-        if any(path.is_relative_to(run / stage) for stage in STAGES):
+        path = parse_scorer(name).local_path
+        if path and any(path.is_relative_to(run / stage) for stage in STAGES):
             raise UserError(
                 f"{outside.key} is inside a stage of {run}, which a rerun replaces. Choose another --out."
             )

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from trueup.configs.scorers import CHAT_PREFIX, split_chat
+from trueup.configs.scorers import CHAT_PREFIX, parse_scorer
 
 _URL = re.compile(r"https?://[^\s'\"]+")
 # This matches an absolute path from its root to its last separator.
@@ -19,9 +19,9 @@ def is_absolute(name: str) -> bool:
 
 def public_name(name: str) -> str:
     """Return the name of a file, model or scorer without its folder, or of an LLM judge without its URL."""
-    if judge := split_chat(name):
-        model, _ = judge
-        return CHAT_PREFIX + public_name(model)
+    scorer = parse_scorer(name)
+    if scorer.kind == "chat_judge":
+        return CHAT_PREFIX + public_name(scorer.source)
     return PureWindowsPath(name).name if is_absolute(name) else name
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from trueup.configs.errors import UserError
 from trueup.configs.files import open_text
 from trueup.configs.schema import Recipe
-from trueup.configs.scorers import split_function, terms_of
+from trueup.configs.scorers import parse_scorer, terms_of
 from trueup.configs.sources import Source
 from trueup.configs.stage_specs import SPECS
 from trueup.data.chat.reasoning import teaches_reasoning
@@ -110,8 +110,8 @@ def _selection_change(recipe: Recipe, stage: str, manifest: Manifest, examples: 
     records = {(prompt_key(example.prompt), repr(example.record)) for example in examples}
     if len(records) == len({prompt for prompt, _ in records}):
         return None
-    scoring = recipe.label.scorer if stage == "label" else recipe.keys_of(stage).reward
-    functions = [term.path for term in terms_of(scoring) if split_function(term.path)]
+    scoring = recipe.label.scorer if stage == "label" else recipe.config_of(stage).reward
+    functions = [term.path for term in terms_of(scoring) if parse_scorer(term.path).kind == "function"]
     if any(load_function(function).takes_record for function in functions):
         return "each record of a repeated prompt now reaches the scorer"
     return None

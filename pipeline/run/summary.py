@@ -7,15 +7,14 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from rich.table import Table
+lazy from rich.table import Table
 
-from trueup.configs.stage_specs import ALIGNING, STANDALONE
+from trueup.configs.stage_specs import ALIGNING, SPECS, STANDALONE
 from trueup.pipeline.run.formatting import duration
 from trueup.pipeline.run.run_folder import REPORT, Manifest, finished_stages, is_report, last_policy
 from trueup.pipeline.run.win_rates import (
     Metrics,
     format_win_rate,
-    method_title,
     scorer_roles,
     scorer_title,
     verdict,
@@ -30,7 +29,7 @@ PROBE_KINDS = ("chosen", "empty", "repetitive", "cut_off", "off_topic")
 NOT_MEASURED = "not measured: no data was held out"
 
 
-def achievement(manifest: Manifest) -> str:
+def describe_result(manifest: Manifest) -> str:
     """Describe a finished stage's result in a few lines. The first line makes sense alone."""
     metrics = manifest["metrics"]
     match manifest["stage"]:
@@ -141,7 +140,7 @@ def _final_eval_lines(manifest: Manifest) -> list[str]:
         return f"{metrics[f'sft_{name}']:{format_spec}} -> {metrics[f'{stage}_{name}']:{format_spec}}"
 
     lines = [
-        f"SFT -> {method_title(stage)} on {metrics['test_prompts']:,} held-out prompts, "
+        f"SFT -> {SPECS[stage].title} on {metrics['test_prompts']:,} held-out prompts, "
         f"KL {metrics['kl']:.2f} nats"
     ]
     roles = scorer_roles(manifest)
@@ -173,7 +172,7 @@ def print_summary(run: Path) -> None:
 
     tables = [_stage_table(manifests)]
     if policy and policy.name in ALIGNING:
-        titles = {"prompt": "Prompt", "sft": "SFT", policy.name: method_title(policy.name)}
+        titles = {"prompt": "Prompt", "sft": "SFT", policy.name: SPECS[policy.name].title}
         tables += _sample_tables(manifests[policy.name], titles)
     if "translate" in manifests:
         titles = {"source": "Source", "reference": "Reference", "translation": "Translation"}
@@ -195,7 +194,7 @@ def print_summary(run: Path) -> None:
 def _stage_table(manifests: dict[str, Manifest]) -> Table:
     table = Table("stage", "time", "result", box=None, pad_edge=False)
     for stage, manifest in manifests.items():
-        table.add_row(stage, duration(manifest["metrics"]["seconds"]), printable(achievement(manifest)))
+        table.add_row(stage, duration(manifest["metrics"]["seconds"]), printable(describe_result(manifest)))
     return table
 
 

@@ -6,25 +6,20 @@ metrics, `<name>_win_rate` and `<name>_win_interval`, where the name is for exam
 
 from typing import Any
 
+from trueup.configs.stage_specs import SPECS
 from trueup.pipeline.run.run_folder import Manifest
+lazy from trueup.stages.engine.statistics import proportion_interval
 
 Metrics = dict[str, Any]
 
 
-def method_title(stage: str) -> str:
-    """Return the name of an aligning method as it is written in text, such as "PPO"."""
-    return stage.upper()
-
-
 def win_interval(metrics: Metrics, name: str) -> list[float]:
     """Return the ends of a win rate's 95% confidence interval."""
-    if interval := metrics.get(f"{name}_win_interval"):
+    interval = metrics.get(f"{name}_win_interval")
+    if interval:
         return list(interval)
-    # A manifest of release 0.1 has only the rate, so the Agresti-Coull interval is computed from it.
-    count = metrics["test_prompts"] + 4
-    rate = (metrics[f"{name}_win_rate"] * metrics["test_prompts"] + 2) / count
-    half_width = 1.96 * (rate * (1 - rate) / count) ** 0.5
-    return [max(rate - half_width, 0), min(rate + half_width, 1)]
+    # A manifest of release 0.1 has only the rate.
+    return proportion_interval(metrics[f"{name}_win_rate"], metrics["test_prompts"])
 
 
 def format_win_rate(metrics: Metrics, name: str) -> str:
@@ -56,5 +51,5 @@ def scorer_title(manifest: Manifest, role: str) -> str:
     if role == "judge":
         return "the judge"
     # An offline method never sees the reward, but the reward model may have learned from the same pairs.
-    is_on_policy = "episodes" in manifest["config"]
+    is_on_policy = SPECS[manifest["stage"]].on_policy
     return "its own training reward" if is_on_policy else "the reward, not independent"

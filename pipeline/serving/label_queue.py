@@ -16,7 +16,7 @@ from pathlib import Path
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import SAVED_NAME, build_recipe, read_settings
 from trueup.configs.sources import Source
-from trueup.configs.stage_specs import ALIGNING
+from trueup.configs.stage_specs import ALIGNING, DEFAULT_METHOD
 from trueup.data import feedback
 from trueup.data.decontaminate import unseen_test_examples
 from trueup.data.feedback import Candidate, Judgement, Purpose, Question, Undo
@@ -43,7 +43,7 @@ class LabelQueue:
         self._run = run
         self._scheduler = scheduler
         self._prompt_sources = prompt_sources
-        judgements = feedback.standing(feedback.read_lines(run))
+        judgements = feedback.active_judgements(feedback.read_log_lines(run))
         self._judgements = {judgement.id: judgement for judgement in judgements}
         # These count the pairs of answers that two people judged alike, and all that two people judged.
         self.agreed_pairs, self.shared_pairs = feedback.agreement(judgements)
@@ -170,7 +170,7 @@ class LabelQueue:
     def _read_prompts(self, purpose: Purpose) -> list[Conversation]:
         """Return the distinct prompts of the test split for a blind test, and all others for training."""
         recipe = build_recipe(read_settings(self._run / SAVED_NAME))
-        sources = self._prompt_sources or recipe.data_of("ppo")
+        sources = self._prompt_sources or recipe.data_of(DEFAULT_METHOD)
         if not sources:
             raise UserError("This run names no prompts. Start the server with --prompts FILE.")
         examples = read_examples(sources, "prompts")[0]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trueup.configs.errors import UserError
 from trueup.configs.recipe import save_recipe, sources_in
+from trueup.configs.stage_specs import DEFAULT_METHOD
 from trueup.data.formats.load import read_examples
 from trueup.pipeline.run.models import Model, base_model_of, find_policy, is_checkpoint, run_of
 from trueup.pipeline.run.resolve import resolve
@@ -19,7 +20,7 @@ def run_server(
 ) -> None:
     if not api_key and not is_loopback(host):
         raise UserError(f"Others could reach {host}, so it needs an API key. Set TRUEUP_API_KEY.")
-    prompt_sources = sources_in(prompts, "ppo") if prompts else []
+    prompt_sources = sources_in(prompts, DEFAULT_METHOD) if prompts else []
     if prompt_sources:
         # A mistake in the file is reported now, and not when someone opens the label page.
         read_examples(prompt_sources, "prompts")

@@ -48,7 +48,7 @@ class Job[Config = Any]:
     # accept a `Job[PpoConfig]` as a `Job[AlignmentConfig]`.
     @cached_property
     def _config(self) -> Any:
-        return self.recipe.keys_of(self.stage)
+        return self.recipe.config_of(self.stage)
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,7 @@ def test_preparing_the_same_data_again_does_not_train_the_tokenizer_again(monkey
 def test_bf16_translates_as_well(trained):
     sources, references = zip(*pairs(40, seed=3), strict=True)
     network = as_translator(*load_pretrained(AutoModelForSeq2SeqLM, trained / "translate"), tiny.CPU, "bf16")
-    written = translation.translate(inference_copy(network), sources)
+    written = translation.translator(network)(sources)
     assert translation_scores(written, list(references))["bleu"] > 80
 
 

@@ -14,7 +14,7 @@ from accelerate.utils import set_seed
 from numpy.typing import NDArray
 
 from trueup.data.prompts import Prompt
-from trueup.data.types import Tokens, with_answer
+from trueup.data.types import with_answer
 from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.network import Network
@@ -60,11 +60,6 @@ def sample_completions(
 def as_answers(network: Network, completions: Sequence[Completion]) -> list[Answer]:
     decode = network.codec.decode
     return [Answer(text=decode(c.tokens), tokens=c.tokens, stopped=c.stopped) for c in completions]
-
-
-def whole_ids(completion: Completion) -> Tokens:
-    """The token ids of the prompt, followed by those of the completion."""
-    return np.concatenate([completion.request.prompt, np.array(completion.tokens, np.int32)])
 
 
 def score_texts(scorer: Scorer, work: Sequence[tuple[Prompt, Sequence[str]]]) -> list[list[float]]:

@@ -86,7 +86,7 @@ class Critic:
         config = self._config
         losses = []
         for step in range(iteration * config.epochs, (iteration + 1) * config.epochs):
-            lr_factor = trapezoidal_schedule(step, config.rounds * config.epochs)
+            lr_factor = trapezoidal_schedule(step, config.iterations * config.epochs)
             self._optimizer.param_groups[0]["lr"] = self._peak_lr * lr_factor
             head_values = self._head(prediction.features).cpu()
             loss = clipped_value_loss(head_values, prediction.head_values, head_returns, config.clip).mean()

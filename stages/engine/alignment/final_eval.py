@@ -1,6 +1,5 @@
 """The final evaluation, or verdict: the SFT model and the aligned model answer the same test prompts."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,9 @@ import xxhash
 from trueup.data.prompts import Prompt
 from trueup.stages.engine.alignment.answers import Answer, describe, score_answers
 from trueup.stages.engine.alignment.context import AlignmentContext
-from trueup.stages.engine.statistics import ci_half_width, mean, win_rate
+from trueup.stages.engine.statistics import best_of_n_kl, ci_half_width, mean, pick_best_of_n, win_rate
 
 SAMPLES_KEPT = 8
-BEST_OF = 4
 
 
 class FinalEvaluation:
@@ -21,7 +19,7 @@ class FinalEvaluation:
 
     def __init__(self, context: AlignmentContext, prompts: Sequence[Prompt]) -> None:
         # Without a reward, there is nothing to pick the best of n by.
-        self.best_of = (context.job.config.best_of or BEST_OF) if "reward" in context.scorers else 1
+        self.best_of = context.job.config.best_of if "reward" in context.scorers else 1
         self._context = context
         self._prompts = list(prompts)
         self._baselines: dict[str, list[Answer]] = {}
@@ -46,8 +44,7 @@ class FinalEvaluation:
         metrics: dict[str, Any] = {"test_prompts": len(self._prompts), "kl": mean(kl)}
         if "best_of_n" in rivals:
             metrics["best_of"] = self.best_of
-            # This is an upper bound (Beirami et al., 2024).
-            metrics["best_of_n_kl"] = math.log(self.best_of) - 1 + 1 / self.best_of
+            metrics["best_of_n_kl"] = best_of_n_kl(self.best_of)
         for role in self._context.scorers:
             metrics |= self._compare_scores(role, sft, rivals)
         for model, answers in ({"sft": sft} | rivals).items():
@@ -92,8 +89,8 @@ class FinalEvaluation:
         baselines = {"sft": draws[0]}
         baselines["sft_greedy"] = context.sample(prompts, "greedy SFT answers", greedy=True)
         if self.best_of > 1:
-            best_draws = score_answers(context.job, context.scorers["reward"], prompts, *draws).argmax(0)
-            baselines["best_of_n"] = [draws[draw][index] for index, draw in enumerate(best_draws)]
+            scores = score_answers(context.job, context.scorers["reward"], prompts, *draws)
+            baselines["best_of_n"] = pick_best_of_n(draws, scores)
         return baselines
 
 

@@ -69,7 +69,7 @@ class Guard:
     ) -> None:
         """Plan the checks of a run that makes `steps` updates on `answer_count` answers in all."""
         config = context.job.config
-        self.enabled = config.guard is not False
+        self.enabled = config.guard
         self.kl_budget = config.kl_budget or (DEFAULT_KL_BUDGET if self.enabled else None)
         self._context = context
         self._steps = steps
@@ -77,7 +77,7 @@ class Guard:
         # The judge chooses between policies if there is one, and otherwise the reward does.
         self._deciding_role = next((role for role in ("judge", "reward") if role in context.scorers), None)
 
-        prompt_count, check_count = effort(answer_count) if self.enabled else (0, 1)
+        prompt_count, check_count = eval_budget(answer_count) if self.enabled else (0, 1)
         self._prompts = _selection_prompts(context, prompt_count)
         self._check_interval = math.ceil(steps / check_count)
         self._sft_answers: list[Answer] = []
@@ -243,7 +243,7 @@ class Guard:
         return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
 
 
-def effort(answer_count: int) -> tuple[int, int]:
+def eval_budget(answer_count: int) -> tuple[int, int]:
     """The prompts in each check and the number of checks, for a run that trains on that many answers.
 
     Together, the checks sample about a quarter as many answers as training does.

@@ -30,7 +30,7 @@ class AdaptiveKLController:
         if config.kl_target:
             # KL starts at zero. A coefficient that fell all the while KL rose could not hold it at the
             # target, so it may fall only in the second half of the run.
-            return cls(kl_coef, config.kl_target, floor_until=config.rounds / 2)
+            return cls(kl_coef, config.kl_target, floor_until=config.iterations / 2)
         if config.kl_weight is None:
             # The floor stays, so that a policy that needs less than the default target is not pushed there.
             return cls(kl_coef, DEFAULT_KL_TARGET)

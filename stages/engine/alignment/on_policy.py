@@ -41,18 +41,18 @@ class OnPolicyTrainer(AlignmentTrainer):
 
         counts = Counter(context.dropped)
         self._prompts_per_iteration = config.batch_size // config.samples_per_prompt
-        self._prompts = context.prompts("train", config.rounds * self._prompts_per_iteration, counts)
+        self._prompts = context.prompts("train", config.iterations * self._prompts_per_iteration, counts)
         counts["training prompts"] = len(self._prompts)
         if not self._prompts:
             raise no_prompts(job.data, job.stage, counts)
 
-        steps = config.rounds * config.epochs
+        steps = config.iterations * config.epochs
         super().__init__(
             context,
-            Guard(context, steps, config.rounds * config.batch_size, self.kl_controller.target),
+            Guard(context, steps, config.iterations * config.batch_size, self.kl_controller.target),
             steps,
             derived={
-                "steps": config.rounds,
+                "steps": config.iterations,
                 "unfinished_penalty": self.reward_normalizer.unfinished_penalty,
                 "kl_weight": self.kl_controller.kl_coef,
                 "kl_target": self.kl_controller.target,

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from trueup.data.types import Tokens
-from trueup.stages.engine.alignment.answers import whole_ids
 from trueup.stages.engine.generation.sampler import Completion
 from trueup.stages.engine.modeling.forward import infer, token_logprobs
 from trueup.stages.engine.modeling.network import Network
@@ -35,7 +34,7 @@ class Reference:
 
     def log_ratios(self, completions: Sequence[Completion]) -> list[Tensor]:
         """For each completion, the (tokens,) log-probabilities as sampled minus those under the reference."""
-        sequences = [whole_ids(completion) for completion in completions]
+        sequences = [completion.token_ids for completion in completions]
         targets = [len(c.request.prompt) + np.arange(len(c.tokens)) for c in completions]
         reference_logprobs = self.logprobs(sequences, targets, completions[0].request.temperature)
         return [

@@ -20,7 +20,7 @@ from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.prompts import Prompt
 from trueup.data.types import Tokens
-from trueup.stages.engine.alignment.answers import Answer, as_answers, score_texts, whole_ids
+from trueup.stages.engine.alignment.answers import Answer, as_answers, score_texts
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
 from trueup.stages.engine.modeling.forward import token_logprobs
@@ -125,7 +125,7 @@ def _collect_shard(context: AlignmentContext, groups: list[tuple[Prompt, list[Re
 
     return Rollouts(
         answers=answers,
-        sequences=[whole_ids(completion) for completion in completions],
+        sequences=[completion.token_ids for completion in completions],
         scores=scores,
         logprobs=[torch.tensor(completion.logprobs) for completion in completions],
         log_ratios=context.reference.log_ratios(completions),
@@ -139,7 +139,7 @@ def _collect_shard(context: AlignmentContext, groups: list[tuple[Prompt, list[Re
 
 def _closed_by_end_of_turn(completion: Completion, codec: ChatCodec) -> Tokens:
     """The conversation as the reward model was trained to see it, with the end-of-turn token last."""
-    ids = whole_ids(completion)
+    ids = completion.token_ids
     if ids[-1] == codec.end_of_call:
         return ids
     without_stop_token = ids[:-1] if completion.stopped else ids

@@ -24,10 +24,10 @@ def sentence_ids(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
 
 def translator(network: Network) -> Callable[[Sequence[str]], list[str]]:
     """A function that translates sentences with an inference copy of the network."""
-    return partial(translate, inference_copy(network))
+    return partial(_translate, inference_copy(network))
 
 
-def translate(network: Network, texts: Sequence[str]) -> list[str]:
+def _translate(network: Network, texts: Sequence[str]) -> list[str]:
     tokenizer = network.codec.tokenizer
     context = network.max_positions
     sources = sentence_ids(tokenizer, texts)

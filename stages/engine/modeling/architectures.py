@@ -28,13 +28,13 @@ def vocabulary_for(corpus_bytes: int) -> int:
     return int(2 ** min(max(round(math.log2(3 * math.sqrt(corpus_bytes))), 9), 15))
 
 
-def new_config(size: int, tokenizer: Any, architecture: str | None = None) -> Any:
+def new_config(size: int, tokenizer: Any, architecture: str = "modern") -> Any:
     """The config of a new model of `size` layers. A published size of GPT-2 ignores `size`."""
-    layers, width = GPT2_SIZES.get(architecture or "", (size, width_for(size)))
+    layers, width = GPT2_SIZES.get(architecture, (size, width_for(size)))
     heads = max(width // 64, 2)
     options: dict[str, Any]
     match architecture:
-        case None | "modern":
+        case "modern":
             kind = "qwen3"
             options = {
                 "intermediate_size": 3 * width,

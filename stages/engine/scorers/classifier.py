@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trueup.configs.errors import UserError
-from trueup.data.chat.template import escape_names, names_pattern
+from trueup.data.chat.renderer import escape_names, names_pattern
 from trueup.data.chat.template_patches import accept_plain_chats
 from trueup.data.types import Conversation
 

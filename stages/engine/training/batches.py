@@ -17,7 +17,7 @@ class TrainingLength:
     steps_per_epoch: int
 
     @classmethod
-    def of(cls, config: OptimizationConfig, size: int, default_epochs: float) -> TrainingLength:
+    def of(cls, config: OptimizationConfig, size: int, default_epochs: float = 1.0) -> TrainingLength:
         """The length of training on `size` items, where the config's `steps` and `epochs` may be unset."""
         steps_per_epoch = math.ceil(size / config.batch_size)
         return cls(step_count(config, steps_per_epoch, default_epochs), steps_per_epoch)
@@ -31,7 +31,7 @@ class TrainingLength:
 def plan_batches[Item](
     job: Job[OptimizationConfig],
     items: Sequence[Item],
-    default_epochs: float,
+    default_epochs: float = 1.0,
     size_of: Callable[[Item], int] | None = None,
 ) -> tuple[Iterator[list[Item]], TrainingLength]:
     """Endless shuffled batches of the items, and how many of them to train on.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trueup.data.chat.codec import ChatCodec, Encoded
-from trueup.data.chat.template import Unrenderable
+from trueup.data.chat.renderer import Unrenderable
 from trueup.data.splits import prompt_key, split_pairs
 from trueup.data.types import Example, Tokens, nothing_usable, question_of
 from trueup.stages.engine.job import Job

@@ -10,7 +10,6 @@ from trueup.configs.stage_configs import (
     AlignmentConfig,
     FinetuneConfig,
     OptimizationConfig,
-    PretrainConfig,
     SupervisedConfig,
 )
 from trueup.stages.engine.job import Job
@@ -37,8 +36,6 @@ def uses_lora(recipe: Recipe, stage: str, parameter_count: int) -> bool:
     config: SupervisedConfig | AlignmentConfig = getattr(recipe, stage)
     if config.lora is not None:
         return config.lora
-    if isinstance(config, PretrainConfig):
-        return False
     if isinstance(config, FinetuneConfig) and not config.pretrained:
         return False
     return bool(recipe.model) and parameter_count >= LORA_FROM_PARAMETERS
@@ -64,8 +61,8 @@ def make_trainable(
     return {"lora": use_lora, "learning_rate": lr}
 
 
-def step_count(config: OptimizationConfig, steps_per_epoch: int, default_epochs: float) -> int:
-    """The config's `steps`, or else the steps in its `epochs`."""
+def step_count(config: OptimizationConfig, steps_per_epoch: int, default_epochs: float = 1.0) -> int:
+    """The config's `steps`, or else the steps in its `epochs`. A stage may derive their default."""
     return config.steps or math.ceil((config.epochs or default_epochs) * steps_per_epoch)
 
 

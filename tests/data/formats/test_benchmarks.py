@@ -3,14 +3,14 @@ import tiny
 
 from trueup.configs.errors import UserError
 from trueup.configs.sources import Source
-from trueup.data.formats.benchmarks import Problem, choice, read_problems
+from trueup.data.formats.benchmarks import Problem, read_multiple_choice, read_problems
 
 PROBLEM = Problem([("The fox", " flew."), ("The fox", " ran.")], right=1)
 
 
 def read(tmp_path, record, columns=None):
     path = tiny.write_jsonl(tmp_path / "task.jsonl", [record])
-    return read_problems([Source(path=str(path), columns=columns)], choice)
+    return read_problems([Source(path=str(path), columns=columns)], read_multiple_choice)
 
 
 @pytest.mark.parametrize(

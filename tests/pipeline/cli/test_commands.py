@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from trueup.pipeline.run.models import find_policy
-from trueup.pipeline.run.summary import achievement
+from trueup.pipeline.run.summary import describe_result
 
 ROOT = tiny.ROOT
 
@@ -49,7 +49,7 @@ def test_inspect_shows_lineage_size_config_and_metrics(chain, capsys):
 def test_the_summary_claims_no_more_than_the_interval_allows_and_says_who_judged(chain, interval, verdict):
     manifest = tiny.manifest(chain / "ppo")
     manifest["metrics"] |= {"judge_win_interval": interval, "reward_win_interval": interval}
-    lines = achievement(manifest).splitlines()
+    lines = describe_result(manifest).splitlines()
     assert f"by the judge: {verdict}" in lines and f"by its own training reward: {verdict}" in lines
 
 

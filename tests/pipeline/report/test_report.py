@@ -2,11 +2,13 @@ import json
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
 import yaml
 
+from trueup.configs.stage_specs import SPECS
 from trueup.pipeline.export.model_card import model_card
 
 HOSTILE = '</script></pre><img src="x" onerror="document.title=1"><b>굵게</b>{{ 7 * 7 }}\x1b[2J'
@@ -108,14 +110,14 @@ def test_several_runs_are_compared(chain, tmp_path, opened):
     assert tiny.trueup("report", old) == 0 and "no gain shown" in opened(old / "report.html").inner_text("h3")
 
 
-def test_a_new_aligning_method_is_described_from_its_manifest_alone(run, opened, monkeypatch):
+def test_a_new_aligning_method_is_described_from_its_row_and_its_manifest(run, opened, monkeypatch):
     for name, module in list(sys.modules.items()):
         for constant in ("ALIGNING", "STAGES", "POLICY_STAGES"):
             if name.startswith("trueup.pipeline.") and isinstance(vars(module).get(constant), tuple):
                 monkeypatch.setattr(module, constant, (*vars(module)[constant], "novel"))
-    monkeypatch.setattr(
-        "trueup.configs.schema.Recipe.enables", lambda recipe, stage: False
-    )  # The recipe has no keys for it.
+    monkeypatch.setitem(SPECS, "novel", replace(SPECS["ppo"], name="novel", title="NOVEL"))
+    # The recipe has no keys for it.
+    monkeypatch.setattr("trueup.configs.schema.Recipe.enables", lambda recipe, stage: False)
     folder = (run / "ppo").rename(run / "novel")
     manifest = folder / "manifest.json"
     manifest.write_text(manifest.read_text(encoding="utf-8").replace('"ppo', '"novel'), encoding="utf-8")

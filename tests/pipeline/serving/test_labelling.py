@@ -41,8 +41,8 @@ def visit(browser):
     assert not problems
 
 
-def standing(run):
-    return feedback.standing(feedback.read_lines(run))
+def active_judgements(run):
+    return feedback.active_judgements(feedback.read_log_lines(run))
 
 
 def press(page, keys, saved):
@@ -65,7 +65,7 @@ def judgement(number, ranks=(1, 2), person="A", purpose="training", fingerprint=
 
 
 def count_preferences(judgements):
-    return sum(abs(leaning) for entry in judgements for leaning in entry.leanings)
+    return sum(abs(preference) for entry in judgements for preference in entry.pairwise_preferences)
 
 
 def plan(capsys, *arguments):
@@ -103,7 +103,7 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
         for saved in range(5, 13):
             press(page, "1", saved)
     # The server was killed with SIGKILL just after the last key.
-    first = standing(run)
+    first = active_judgements(run)
     best, tied, skipped, ranking, *_ = first
     assert len(first) == len({str(entry.prompt) for entry in first}) == 12
     assert {entry.person for entry in first} == {"첫째"}
@@ -141,7 +141,7 @@ def test_chat_and_label_then_lose_the_server_and_train_for_two_rounds(chain, fil
         page = visit(address, "/test?name=B")
         for saved in range(1, 4):
             press(page, "1", saved)
-    second = standing(run)[12:]
+    second = active_judgements(run)[12:]
     assert second[0].answers[0].model == "ppo" and second[4].item in {entry.item for entry in first}
     assert all([a.model for a in entry.answers] == ["sft", "ppo"] for entry in second[-3:])
     assert {split_of(Example(entry.prompt), 0.1) for entry in second[-3:]} == {"test"}
@@ -165,11 +165,11 @@ def test_a_model_in_no_run_begins_one_and_people_label_at_once_while_it_trains(c
         for saved in range(1, 4):
             for page in pages:
                 press(page, "1", saved)
-        assert len({str(entry.prompt) for entry in standing(run)}) == 6
+        assert len({str(entry.prompt) for entry in active_judgements(run)}) == 6
         assert tiny.trueup("run", "ppo.steps=1", *LITTLE_SAMPLING, "--out", run) == 0
         for saved in range(4, 9):  # some had been sampled ahead
             press(pages[0], "1", saved)
-    assert [entry.answers[0].model for entry in standing(run)][::10] == ["model", "ppo"]
+    assert [entry.answers[0].model for entry in active_judgements(run)][::10] == ["model", "ppo"]
 
 
 def test_an_unfinished_run_goes_on_with_the_judgements_that_it_began_with(run, tmp_path, capsys):
@@ -179,11 +179,13 @@ def test_an_unfinished_run_goes_on_with_the_judgements_that_it_began_with(run, t
     decisions = plan(capsys, "--out", run)
     assert (decisions["sft"], decisions["reward"]) == ("skip: up to date", "run: going on from step 2")
     assert plan(capsys, "--dry-run", "--out", run)["sft"] == "run: feedback changed"
-    feedback.append(run, Undo(undo=standing(run)[1].id, person="A"))
+    feedback.append(run, Undo(undo=active_judgements(run)[1].id, person="A"))
     feedback.append(run, judgement(2, purpose="verdict"))
     assert set(plan(capsys, "--out", run).values()) == {"skip: up to date"}
     swept = plan(capsys, "ppo.steps=1", "--from", run, "--out", tmp_path / "sweep")
-    assert swept["reward"].startswith("skip: copied") and standing(tmp_path / "sweep") == standing(run)
+    assert swept["reward"].startswith("skip: copied") and active_judgements(
+        tmp_path / "sweep"
+    ) == active_judgements(run)
 
 
 def test_half_a_line_loses_no_other_and_a_wrong_one_is_named(run, capsys):
@@ -191,7 +193,7 @@ def test_half_a_line_loses_no_other_and_a_wrong_one_is_named(run, capsys):
     with (run / feedback.LOG).open("ab") as file:
         file.write('{"item": "한'.encode()[:-1])
     feedback.append(run, judgement(1))
-    assert [entry.item for entry in standing(run)] == ["0", "1"]
+    assert [entry.item for entry in active_judgements(run)] == ["0", "1"]
     whole = (run / feedback.LOG).read_bytes()
     for wrong in (b'{"item": "3"}', b'{"item": 3,}', "{}".encode("utf-16")):
         (run / feedback.LOG).write_bytes(whole + wrong)
@@ -203,7 +205,7 @@ def test_agreement_is_by_pairs_and_the_human_win_rate_by_prompts():
     assert feedback.agreement(shared) == (2, 3)
     tests = [(0, (2, 1), "A", "f"), (0, (2, 1), "B", "f"), (1, (1, 2), "A", "f"), (2, (2, 1), "A", "older")]
     votes = [judgement(number, ranks, person, "verdict", model) for number, ranks, person, model in tests]
-    assert feedback.leads(votes, "f") == [2, -1]
+    assert feedback.vote_margins(votes, "f") == [2, -1]
 
 
 def test_the_queue_keeps_its_agreement_counts_equal_to_those_of_the_log(tmp_path):
@@ -214,5 +216,5 @@ def test_the_queue_keeps_its_agreement_counts_equal_to_those_of_the_log(tmp_path
     records = [judgement(1), dissent, judgement(1, person="B"), Undo(undo=dissent.id, person="C")]
     for record in records:
         queue.save(record)
-        assert (queue.agreed_pairs, queue.shared_pairs) == feedback.agreement(standing(tmp_path))
+        assert (queue.agreed_pairs, queue.shared_pairs) == feedback.agreement(active_judgements(tmp_path))
     assert (queue.agreed_pairs, queue.shared_pairs) == (3, 4)
