@@ -7,8 +7,8 @@ Where this departs from the paper:
 
 - The pairs of one prompt stay in one batch, which reads each of their answers once.
 - The optimizer is AdamW with a trapezoidal schedule, and by default it trains LoRA adapters.
-- A guard samples from the policy now and then, stops the run on collapse or on too much KL, and keeps the
-  best policy that it checked.
+- A guard samples from the policy now and then. It stops the run on collapse, on too much KL, or after two
+  evaluations that are clearly worse than the best one. The best policy is the one that is saved.
 """
 
 import itertools

@@ -4,7 +4,8 @@ Where this departs from the paper:
 
 - The loss is the mean over all tokens of the batch, and not the mean of each answer's mean.
 - The KL term is weighted by the probability ratio, and a KL controller adapts its coefficient.
-- The penalty for a cut-off answer, the importance weight in bf16 and the guard are as in `ppo.py`.
+- The penalty for a cut-off answer, the optimizer, the importance weight in bf16 and the guard are as in
+  `ppo.py`.
 """
 
 from functools import partial

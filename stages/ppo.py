@@ -1,16 +1,25 @@
 """PPO (Schulman et al., 2017), as Ziegler et al. (2019) apply it to a language model.
 
 The policy learns to give answers that a scorer prefers, and pays for each nat of KL from the SFT model.
-`run` has the whole of an iteration, in order.
+`run` has the whole of an iteration in order, with each formula beside the call that computes it.
+`alignment/rollouts.py` has the sampling and the policy's forward pass, and `training/step.py` has the
+backward pass and the optimizer step.
 
 Where this departs from the papers:
 
-- The critic is a small head on existing hidden states plus a linear baseline, with a separate optimizer.
+- The critic is no second language model. It is a small head on hidden states that the rollouts compute
+  anyway, plus a linear baseline on the answer's tokens, and it has a separate optimizer.
 - Each epoch is one update on the whole batch. There are no minibatches, no entropy bonus and no discount.
 - Scores are normalised by their running mean and deviation, and an answer that is cut off pays a penalty.
-- The KL controller has a floor early in the run, and raises the coefficient at once when KL overshoots.
+  Advantages are whitened, and the value loss is clipped.
+- The KL controller moves the coefficient by up to 5% in an iteration, and multiplies it at once when KL
+  overshoots. The coefficient stays above its starting value, except in the second half of a run that sets
+  `kl_target`. Setting `kl_weight` alone turns the controller off.
+- The optimizer is AdamW with a trapezoidal schedule, and by default it trains LoRA adapters.
+  `pretrain_weight` adds a pretraining loss (PPO-ptx).
 - In bf16, a truncated importance weight corrects for the sampler's rounding.
-- A guard stops the run on collapse or on too much KL, and the best policy that it checked is the one saved.
+- A guard evaluates the policy now and then. It stops the run on collapse, on too much KL, or after two
+  evaluations that are clearly worse than the best one. The best policy is the one that is saved.
 """
 
 from functools import partial
@@ -46,21 +55,29 @@ def run(job: Job[PpoConfig]) -> Result:
     trainer = OnPolicyTrainer(context, stateful={"critic": critic})
 
     with trainer.running():
+        # The prompts come shuffled. Between two iterations, the trainer saves a checkpoint or lets the guard
+        # evaluate the policy when that is due, and it ends the loop if the guard says so.
         for iteration, prompts in trainer.prompt_batches():
             # Sample answers, score them, and measure their KL from the reference.
             rollouts = collect_rollouts(context, prompts, iteration, with_critic_features=True)
             if not trainer.guard.approve_rollouts(trainer.step, rollouts.answers, rollouts.mean_kl):
                 break
 
-            # Every token pays the KL penalty, and an answer's last token earns its normalised score.
+            # The KL controller raises the coefficient while KL is above its target, and lowers it below.
             kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)
-            scores = trainer.reward_normalizer.update_and_normalize(rollouts.scores, rollouts.unfinished)
-            mask = rollouts.mask
-            rewards = token_rewards(rollouts.padded_log_ratios, scores, mask, kl_coef)
 
-            # GAE uses the values from before the critic has learned from these rollouts.
+            # score = (raw score - running mean) / running std - unfinished_penalty if it was cut off
+            scores = trainer.reward_normalizer.update_and_normalize(rollouts.scores, rollouts.unfinished)
+
+            # reward[t] = -kl_coef * log(policy / reference)[t], plus the score on an answer's last token
+            mask = rollouts.mask
+            rewards = token_rewards(rollouts.padded_reference_log_ratios, scores, mask, kl_coef)
+
+            # GAE: advantage[t] = reward[t] + value[t + 1] - value[t] + gae_lambda * advantage[t + 1]
             prediction = critic.predict(rollouts)
             advantages = gae(rewards, prediction.values, mask, config.gae_lambda)[mask]
+
+            # Only now does the critic learn from these rollouts, with return = advantage + value as target.
             value_loss = critic.update(prediction, advantages, scores, iteration)
 
             logs = {
@@ -70,6 +87,8 @@ def run(job: Job[PpoConfig]) -> Result:
             }
             batch = make_experiences(rollouts, whiten(advantages))
             for _ in range(config.epochs):
+                # This calls `ppo_loss` on each micro-batch, backpropagates the mean over all the batch's
+                # tokens, clips the gradient's norm and makes one AdamW step (`Updater.update`).
                 trainer.update(batch, partial(ppo_loss, config), logs)
 
     return trainer.evaluate_and_save()
@@ -78,6 +97,7 @@ def run(job: Job[PpoConfig]) -> Result:
 def ppo_loss(config: PpoConfig, policy: Network, batch: list[Experience]) -> dict[str, Tensor]:
     """The clipped surrogate loss of a micro-batch. The KL penalty is already in the advantages."""
     output = forward_policy(policy, batch, config.temperature)
+    # loss = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage), for ratio = new / old
     losses = clipped_policy_loss(output.logprobs, output.old_logprobs, output.advantages, config.clip)
     return output.sum_losses(losses, config.clip)
 

@@ -147,9 +147,9 @@ def test_training_changes_neither_reward_nor_reference_and_keeps_no_logits(chain
     ]
     assert context.reference.kl(completions) == pytest.approx([0] * len(completions), abs=1e-4)
     finished = [row for row, answer in enumerate(rollouts.answers) if answer["stopped"]]
-    scores_now = context.token_reward_model.score_ids([rollouts.sequences[row] for row in finished])
+    scores_now = context.same_tokenizer_reward_model.score_ids([rollouts.sequences[row] for row in finished])
     assert scores_now == pytest.approx([rollouts.scores[row] for row in finished], abs=1e-4)
-    tensors = [*rollouts.logprobs, *rollouts.log_ratios, *rollouts.critic_features]
+    tensors = [*rollouts.logprobs, *rollouts.reference_log_ratios, *rollouts.critic_features]
     assert max(t.untyped_storage().nbytes() / 4 / len(t) for t in tensors) < policy.model.config.vocab_size
 
 

@@ -119,7 +119,7 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         return [np.stack([baseline_scores, scores]) for scores in rival_scores]
 
     @cached_property  # Comparing two vocabularies is too slow to do in each iteration.
-    def token_reward_model(self) -> RewardModel | None:
+    def same_tokenizer_reward_model(self) -> RewardModel | None:
         """The reward model, if it is the whole reward and can read the policy's token ids as they are."""
         (weight, model), *other_parts = self.scorers["reward"].parts
         if other_parts or weight != 1 or not isinstance(model, RewardModel):

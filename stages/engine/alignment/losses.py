@@ -10,7 +10,7 @@ def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tens
 
     Args:
         logprobs: (tokens,) log-probabilities under the policy as it is now.
-        old_logprobs: (tokens,) log-probabilities under the policy that sampled the tokens.
+        old_logprobs: (tokens,) log-probabilities under the policy before this iteration's updates.
         advantages: (tokens,) advantages.
         clip: How far from 1 the probability ratio may move and still lower the loss.
 

@@ -52,7 +52,7 @@ class OnPolicyTrainer(AlignmentTrainer):
             Guard(context, steps, config.iterations * config.batch_size, self.kl_controller.target),
             steps,
             derived={
-                "steps": config.iterations,
+                "steps": config.iterations,  # the key of that name counts iterations, and not updates
                 "unfinished_penalty": self.reward_normalizer.unfinished_penalty,
                 "kl_weight": self.kl_controller.kl_coef,
                 "kl_target": self.kl_controller.target,
@@ -74,7 +74,11 @@ class OnPolicyTrainer(AlignmentTrainer):
         return {"episodes": self.episodes} | super().metrics
 
     def prompt_batches(self) -> Iterator[tuple[int, Sequence[Prompt]]]:
-        """The number and the prompts of each remaining iteration. Each pass has a new order."""
+        """Yield the index and the prompts of each remaining iteration. Each pass has a new order.
+
+        Between two iterations, this saves a checkpoint and runs the guard's evaluation when they are due.
+        It ends early if that evaluation fails.
+        """
         rng = random.Random(self._job.recipe.seed)
         passes = (rng.sample(self._prompts, len(self._prompts)) for _ in itertools.count())
         prompts = itertools.chain.from_iterable(passes)

@@ -13,7 +13,7 @@ from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.statistics import bits_per_byte
 from trueup.stages.engine.training.causal_lm import Text, next_token_loss, total_nats
-from trueup.stages.engine.training.step import LossTerm
+from trueup.stages.engine.training.step import WeightedLoss
 
 WINDOW_TOKENS = 128
 WINDOWS_PER_UPDATE = 4
@@ -49,14 +49,14 @@ class PretrainingMix:
         """Measure the SFT model. Call this before training."""
         self._bits_per_byte_before = self._job.checkpoints.once("bits per byte", self._bits_per_byte)
 
-    def loss_terms(self, step: int) -> list[LossTerm[Text]]:
+    def weighted_losses(self, step: int) -> list[WeightedLoss[Text]]:
         """What to add to the loss of that step."""
         weight = self._job.config.pretrain_weight
         if not weight:
             return []
         rng = random.Random(f"{self._job.recipe.seed} {step}")
         texts = [Text(window) for window in rng.choices(self._train, k=WINDOWS_PER_UPDATE)]
-        return [LossTerm(texts, next_token_loss, weight, log_prefix="pretrain_")]
+        return [WeightedLoss(texts, next_token_loss, weight, log_prefix="pretrain_")]
 
     def evaluate(self) -> dict[str, Any]:
         if not self._held_out:

@@ -43,7 +43,7 @@ class Rollouts:
     sequences: list[Tokens]  # the token ids of the prompt and the answer
     scores: list[float]  # as the scorer gave them
     logprobs: list[Tensor]  # as sampled
-    log_ratios: list[Tensor]  # those minus the reference's log-probabilities
+    reference_log_ratios: list[Tensor]  # those minus the reference's log-probabilities
     critic_features: list[Tensor]  # an empty list unless they were asked for
 
     @classmethod
@@ -63,12 +63,12 @@ class Rollouts:
     @cached_property
     def mean_kl(self) -> float:
         """The estimate of KL(policy || reference), in nats per answer."""
-        return sum(float(log_ratio.sum()) for log_ratio in self.log_ratios) / len(self.answers)
+        return sum(float(log_ratio.sum()) for log_ratio in self.reference_log_ratios) / len(self.answers)
 
     @property
-    def padded_log_ratios(self) -> Tensor:
+    def padded_reference_log_ratios(self) -> Tensor:
         """The log-ratios as one (answers, tokens) tensor."""
-        return pad_sequence(self.log_ratios, batch_first=True)
+        return pad_sequence(self.reference_log_ratios, batch_first=True)
 
     @property
     def unfinished(self) -> Tensor:
@@ -113,10 +113,10 @@ def _collect_shard(context: AlignmentContext, groups: list[tuple[Prompt, list[Re
     answers = as_answers(policy, completions)
 
     reward_states: Sequence[Tensor | None]
-    if context.token_reward_model:
+    if context.same_tokenizer_reward_model:
         closed = [_closed_by_end_of_turn(completion, policy.codec) for completion in completions]
         last_prompt_positions = [len(completion.request.prompt) - 1 for completion in completions]
-        scores, reward_states = context.token_reward_model.read(closed, last_prompt_positions)
+        scores, reward_states = context.same_tokenizer_reward_model.read(closed, last_prompt_positions)
     else:
         texts = (answer["text"] for answer in answers)
         work = [(prompt, list(itertools.islice(texts, len(requests)))) for prompt, requests in groups]
@@ -128,7 +128,7 @@ def _collect_shard(context: AlignmentContext, groups: list[tuple[Prompt, list[Re
         sequences=[completion.token_ids for completion in completions],
         scores=scores,
         logprobs=[torch.tensor(completion.logprobs) for completion in completions],
-        log_ratios=context.reference.log_ratios(completions),
+        reference_log_ratios=context.reference.log_ratios(completions),
         critic_features=[
             _critic_features(completion, states)
             for completion, states in zip(completions, reward_states, strict=True)
@@ -154,23 +154,27 @@ def _critic_features(completion: Completion, reward_states: Tensor | None) -> Te
         hidden_states.append(reward_states[:length])
     normalized = [F.layer_norm(states, states.shape[1:]) for states in hidden_states]
     # The penalty for an unfinished answer depends on how near the token limit is, which no model is told.
+    # Running from 0 to 4, this feature has about the spread of the normalised ones.
     elapsed = torch.arange(length)[:, None] * (4 / completion.request.max_new_tokens)
     return torch.cat([*normalized, elapsed], dim=1)
 
 
 def critic_feature_size(context: AlignmentContext) -> int:
-    reward_model = context.token_reward_model
+    reward_model = context.same_tokenizer_reward_model
     reward_size = reward_model.network.hidden_size if reward_model else 0
     return context.policy.hidden_size + reward_size + 1
 
 
 @dataclass
 class Experience:
-    """One row of the rollouts as an item of a training batch. Its tensors have the shape (tokens,)."""
+    """One row of the rollouts as an item of a training batch. Its tensors have the shape (tokens,).
+
+    `sequences` and `terms` make it `Trainable`: they tell the trainer its size and its share of the loss.
+    """
 
     sequence: Tokens  # the token ids of the prompt and the answer
     sampled_logprobs: Tensor
-    log_ratio: Tensor
+    reference_log_ratio: Tensor
     advantages: Tensor
     # In bf16, merging the adapters for sampling rounds small updates away, so the sampler is not quite the
     # policy. The old log-probabilities are then recorded by the first training forward.
@@ -193,7 +197,7 @@ class Experience:
 def make_experiences(rollouts: Rollouts, advantages: Tensor) -> list[Experience]:
     """The training batch. `advantages` has the shape (tokens,): all answers in turn, without padding."""
     by_answer = advantages.split(rollouts.lengths)
-    columns = (rollouts.sequences, rollouts.logprobs, rollouts.log_ratios, by_answer)
+    columns = (rollouts.sequences, rollouts.logprobs, rollouts.reference_log_ratios, by_answer)
     return list(map(Experience, *columns, strict=True))
 
 
@@ -235,7 +239,7 @@ def forward_policy(policy: Network, batch: list[Experience], temperature: float)
         logprobs=logprobs,
         old_logprobs=sampled_logprobs if sampler_is_exact else _record_old_logprobs(batch, logprobs),
         sampled_logprobs=sampled_logprobs,
-        reference_logprobs=sampled_logprobs - joined([e.log_ratio for e in batch]),
+        reference_logprobs=sampled_logprobs - joined([e.reference_log_ratio for e in batch]),
         advantages=joined([e.advantages for e in batch]),
     )
 

@@ -14,7 +14,7 @@ from trueup.stages.engine.modeling.lora import save_adapter
 from trueup.stages.engine.training import supervised
 from trueup.stages.engine.training.loop import Stateful, Trainer
 from trueup.stages.engine.training.optim import adamw
-from trueup.stages.engine.training.step import Loss, LossTerm, Trainable
+from trueup.stages.engine.training.step import Loss, Trainable, WeightedLoss
 
 
 class AlignmentTrainer(Trainer):
@@ -83,7 +83,7 @@ class AlignmentTrainer(Trainer):
         self, batch: Sequence[Item], loss: Loss[Item], logs: Mapping[str, Any] | None = None
     ) -> None:
         """Make one optimizer step on the batch's mean loss, plus the pretraining loss if it has a weight."""
-        self._update([LossTerm(batch, loss), *self._pretraining_mix.loss_terms(self.step)], logs)
+        self._update([WeightedLoss(batch, loss), *self._pretraining_mix.weighted_losses(self.step)], logs)
 
     def evaluate_and_save(self, stage_metrics: Mapping[str, Any] | None = None) -> Result:
         """Compare the policy with the SFT model, and save it. This merges its adapters, so call it last."""

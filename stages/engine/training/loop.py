@@ -23,7 +23,7 @@ from trueup.stages.engine.job import METRICS_FILE, Job
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.console import progress
 from trueup.stages.engine.training.optim import LrSchedule, trapezoidal_schedule
-from trueup.stages.engine.training.step import Loss, LossTerm, Trainable, Updater
+from trueup.stages.engine.training.step import Loss, Trainable, Updater, WeightedLoss
 from trueup.stages.engine.training.trackers import tracking
 from trueup.stages.engine.training.zero import ZeroUpdater
 
@@ -57,8 +57,8 @@ class Trainer:
             lr_schedule: Gives each step's factor on the peak learning rate. By default it is trapezoidal.
             steps_per_iteration: The updates that the stage makes in each iteration. Checkpoints are saved
                 only between iterations.
-            stateful: Other objects to save in checkpoints, by file name. Only a stage that has some may run
-                the network between iterations, for example to sample from it.
+            stateful: Other objects to save in checkpoints, by file name. With any, ZeRO also gathers the
+                network's weights between iterations, so that the stage can sample from it.
             progress_metrics: The logged values that the progress bar shows.
         """
         self.step = job.checkpoints.step  # the updates made so far, including those before a resume
@@ -124,7 +124,7 @@ class Trainer:
 
         Every process passes the same batch. It is split into micro-batches, which the processes share.
         """
-        self._update([LossTerm(batch, loss)], logs)
+        self._update([WeightedLoss(batch, loss)], logs)
 
     def fit[Item: Trainable](self, batches: Iterable[Sequence[Item]], loss: Loss[Item]) -> None:
         """Run the whole loop, for a stage that has nothing to do between two updates."""
@@ -136,9 +136,9 @@ class Trainer:
     def _iteration(self) -> int:
         return self.step // self._steps_per_iteration
 
-    def _update(self, terms: Sequence[LossTerm[Any]], logs: Mapping[str, Any] | None) -> None:
+    def _update(self, losses: Sequence[WeightedLoss[Any]], logs: Mapping[str, Any] | None) -> None:
         checkpoints = self._job.checkpoints
-        step_metrics = self._updater.update(terms, self._lr_schedule(self.step))
+        step_metrics = self._updater.update(losses, self._lr_schedule(self.step))
         if not math.isfinite(step_metrics["gradient_norm"]):
             # The state is still that of the last update, unless other objects or DeepSpeed have moved on.
             if not self._stateful and not self._updater.sharded:

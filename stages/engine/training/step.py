@@ -36,8 +36,8 @@ type Loss[Item: Trainable] = Callable[[Network, list[Item]], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class LossTerm[Item: Trainable]:
-    """A batch and its loss function. An update minimises the weighted sum of its terms' mean losses."""
+class WeightedLoss[Item: Trainable]:
+    """A batch and its loss function. An update minimises the weighted sum of such batches' mean losses."""
 
     items: Sequence[Item]
     loss: Loss[Item]
@@ -74,14 +74,14 @@ class Updater:
         self._weights_by_optimizer = [_weights_of(optimizer) for optimizer in optimizers]
         self._objective = self._prepare()
 
-    def update(self, terms: Sequence[LossTerm[Any]], lr_factor: float) -> dict[str, float]:
+    def update(self, losses: Sequence[WeightedLoss[Any]], lr_factor: float) -> dict[str, float]:
         """Make one step at `lr_factor` times the peak learning rate. Returns the values to log.
 
         The logged gradient norm is NaN if the loss or a gradient was not finite.
         """
         for group, peak_lr in zip(self._groups, self._peak_lrs, strict=True):
             group["lr"] = peak_lr * lr_factor
-        accumulate = partial(self._accumulate_gradients, terms)
+        accumulate = partial(self._accumulate_gradients, losses)
         if self._accelerator.num_processes == 1:
             means = retry_on_oom(self._network, accumulate, self._objective.zero_grad)
         else:  # One of several processes cannot start the batch again by itself.
@@ -126,23 +126,23 @@ class Updater:
             optimizer.zero_grad()
         return norms[0]
 
-    def _accumulate_gradients(self, terms: Sequence[LossTerm[Any]]) -> dict[str, float]:
+    def _accumulate_gradients(self, losses: Sequence[WeightedLoss[Any]]) -> dict[str, float]:
         """Leave the gradient of the mean losses on the weights. Returns the means, over all processes."""
         processes = self._accelerator.num_processes
         totals: dict[str, Tensor] = {}
-        for term in terms:
-            count = sum(item.terms for item in term.items)
-            micro_batches = self._micro_batches(term.items)
+        for weighted in losses:
+            count = sum(item.terms for item in weighted.items)
+            micro_batches = self._micro_batches(weighted.items)
             for number, items in enumerate(micro_batches, start=1):
-                is_last = term is terms[-1] and number == len(micro_batches)
+                is_last = weighted is losses[-1] and number == len(micro_batches)
                 # A process without work runs one item at zero weight, or the others would wait for ever.
                 scale = 1 / count if items else 0.0
                 with self._gradient_sync(enabled=is_last):
-                    shares = self._objective(term.loss, items or [term.items[0]], scale)
+                    shares = self._objective(weighted.loss, items or [weighted.items[0]], scale)
                     # DDP and DeepSpeed average the processes' gradients, but these have to add up.
-                    self._backward(shares["loss"] * (processes * term.weight))
+                    self._backward(shares["loss"] * (processes * weighted.weight))
                 for name, share in shares.items():
-                    key = term.log_prefix + name
+                    key = weighted.log_prefix + name
                     totals[key] = totals.get(key, 0) + share.detach()
         means = self._accelerator.reduce(torch.stack(list(totals.values())), "sum")
         return dict(zip(totals, means.tolist(), strict=True))
