@@ -2,8 +2,8 @@
 
 The policy learns to give answers that a scorer prefers, and pays for each nat of KL from the SFT model.
 `run` has the whole of an iteration in order, with each formula beside the call that computes it.
-`alignment/rollouts.py` has the sampling and the policy's forward pass, and `training/step.py` has the
-backward pass and the optimizer step.
+`engine/alignment/rollouts.py` has the sampling and the policy's forward pass, and `engine/training/step.py`
+has the backward pass and the optimizer step.
 
 Where this departs from the papers:
 
@@ -55,15 +55,17 @@ def run(job: Job[PpoConfig]) -> Result:
     trainer = OnPolicyTrainer(context, stateful={"critic": critic})
 
     with trainer.running():
-        # The prompts come shuffled. Between two iterations, the trainer saves a checkpoint or lets the guard
-        # evaluate the policy when that is due, and it ends the loop if the guard says so.
+        # The prompts are the training split of `ppo.data`, or else of the reward, label or SFT stage's data,
+        # tokenised with the chat template and shuffled. Between two iterations, the trainer saves checkpoints
+        # and lets the guard evaluate the policy when they are due, and it ends the loop if the guard says so.
         for iteration, prompts in trainer.prompt_batches():
             # Sample answers, score them, and measure their KL from the reference.
             rollouts = collect_rollouts(context, prompts, iteration, with_critic_features=True)
             if not trainer.guard.approve_rollouts(trainer.step, rollouts.answers, rollouts.mean_kl):
                 break
 
-            # The KL controller raises the coefficient while KL is above its target, and lowers it below.
+            # The KL controller raises the coefficient while KL is above its target. While KL is below the
+            # target, the coefficient falls, but not past its floor.
             kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)
 
             # score = (raw score - running mean) / running std - unfinished_penalty if it was cut off
