@@ -80,6 +80,7 @@ def run(job: Job[PpoConfig]) -> Result:
             advantages = gae(rewards, prediction.values, mask, config.gae_lambda)[mask]
 
             # Only now does the critic learn from these rollouts, with return = advantage + value as target.
+            # Its linear baseline is fitted to the scores.
             value_loss = critic.update(prediction, advantages, scores, iteration)
 
             logs = {

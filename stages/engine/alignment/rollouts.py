@@ -98,7 +98,9 @@ def collect_rollouts(
     groups = []
     for prompt in prompts:
         requests = [
-            Request(prompt.ids, context.max_new_tokens, config.temperature, seed, with_critic_features)
+            Request(
+                prompt.ids, context.max_new_tokens, config.temperature, seed, keep_states=with_critic_features
+            )
             for seed in itertools.islice(seeds, config.samples_per_prompt)
         ]
         groups.append((prompt, requests))
@@ -212,7 +214,10 @@ class PolicyOutput:
     advantages: Tensor
 
     def sum_losses(self, losses: Tensor, clip: float) -> dict[str, Tensor]:
-        """The sum of (tokens,) losses and of the diagnostics, which the trainer turns into means."""
+        """The importance-weighted sum of (tokens,) losses, and sums of diagnostics such as the clip fraction.
+
+        The trainer turns these sums into means.
+        """
         # A truncated importance weight corrects for the sampler's rounding. In fp32 it is exactly 1.
         sampler_gap = self.old_logprobs - self.sampled_logprobs
         total = (sampler_gap.exp().clamp(max=MAX_IMPORTANCE_WEIGHT) * losses).sum()
