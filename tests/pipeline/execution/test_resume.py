@@ -2,6 +2,7 @@ import errno
 import io
 import multiprocessing
 import resource
+import shutil
 import signal
 import sys
 import zipfile
@@ -27,11 +28,17 @@ def unbroken(files, tmp_path_factory):
     return run
 
 
-@pytest.fixture
-def stopped_sft(unbroken, tmp_path):
-    run = tiny.without(unbroken, tmp_path / "run", *CHAIN[1:])
+@pytest.fixture(scope="module")
+def stopped_once(unbroken, tmp_path_factory):
+    run = tiny.without(unbroken, tmp_path_factory.mktemp("stopped") / "run", *CHAIN[1:])
     assert tiny.stopped(5, "sft", "checkpoint_minutes=0", "--out", run) == 143
     return run
+
+
+@pytest.fixture
+def stopped_sft(stopped_once, tmp_path):
+    """A run whose SFT stage was stopped at step 5, and which saves a checkpoint at every step."""
+    return shutil.copytree(stopped_once, tmp_path / "run")
 
 
 def checkpoints(run):

@@ -145,7 +145,7 @@ def test_a_full_disk_is_one_message(old, tmp_path, command, most_bytes, capsys):
 
 def test_a_full_disk_is_one_message_whichever_library_meets_it(files, monkeypatch, capsys):
     full = Exception(f"{os.strerror(errno.ENOSPC)} (os error 28)")  # as tokenizers raises it
-    monkeypatch.setattr("trueup.pipeline.preflight.check.check_files", mock.Mock(side_effect=full))
+    monkeypatch.setattr("trueup.pipeline.cli.inspect.check_files", mock.Mock(side_effect=full))
     assert tiny.trueup("data", "check", files / "text.txt", "--kind", "text") == 2
     assert "no room left" in capsys.readouterr().err
 
