@@ -191,7 +191,7 @@ def _holds_ratings(records: Sequence[RatedRecord], name: str, *, named_by_user: 
     if scores == {1} or words & {"true", "false", *_GOOD_WORDS, *_BAD_WORDS}:
         return True
     # The label of the Korean Chatbot_data is a topic, and the first thousands of its rows all have topic 0.
-    if scores == {0} and tuple(map(normalize_name, records[0].field_names)) == ("q", "a", "label"):
+    if scores == {0} and set(map(normalize_name, records[0].field_names)) >= {"q", "a", "label"}:
         return False
     if words & _YES_NO_WORDS.keys() or scores == {0} or _looks_like_classification(records):
         raise _unclear_rating_error(records, name, "may be a rating or a category")

@@ -101,6 +101,12 @@ def test_a_field_of_unclear_meaning_is_refused_until_the_user_says(read, rows):
     assert len(read(rows, rating=[])[0]) == len(rows)
 
 
+@pytest.mark.parametrize("fields", [("Q", "A", "label"), ("label", "A", "Q"), ("id", "Q", "A", "label")])
+def test_the_first_topic_of_the_korean_chatbot_data_is_no_rating_in_any_order_of_columns(read, fields):
+    rows = [{"id": n, "Q": f"Q{n}", "A": f"A{n}", "label": 0} for n in range(2)]
+    assert answers(read([{name: row[name] for name in fields} for row in rows])[0]) == ["A0", "A1"]
+
+
 def test_a_scale_is_cut_at_the_users_threshold_in_a_field_of_any_name(read):
     assert answers(read(rated("rating", [5, 1, 4]), min_rating=4)[0]) == ["A0", "A2"]
     assert answers(read(rated("Note", [5, 1, 4]), rating="Note", min_rating=5)[0]) == ["A0"]
