@@ -51,12 +51,15 @@ def _t_critical_value(degrees_of_freedom: int) -> float:
     return Z_95 + 2.3 / degrees_of_freedom + 4.0 / degrees_of_freedom**2
 
 
-def accuracy_metrics(correct: Numbers) -> dict[str, Any]:
-    """The metrics `accuracy` and `accuracy_margin`, from a 1 or a 0 for each independent example."""
-    return {
-        "accuracy": mean(correct),
-        "accuracy_margin": ci_half_width([[float(outcome)] for outcome in correct]),
-    }
+def accuracy_metrics(correct: Numbers, groups: Sequence[Sequence[float]] | None = None) -> dict[str, Any]:
+    """The metrics `accuracy` and `accuracy_margin`, from a 1 or a 0 for each example.
+
+    `groups` has the same outcomes, with correlated ones together. Without it, all are independent.
+    """
+    if groups is None:
+        groups = [[float(outcome)] for outcome in correct]
+    pseudo_groups = [[outcome] for outcome in PSEUDO_OUTCOMES]
+    return {"accuracy": mean(correct), "accuracy_margin": ci_half_width([*groups, *pseudo_groups])}
 
 
 def wins(first: float, second: float) -> float:

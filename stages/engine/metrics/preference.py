@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from trueup.data.types import Example
-from trueup.stages.engine.statistics import PSEUDO_OUTCOMES, ci_half_width, correlation, mean, win_outcomes
+from trueup.stages.engine.statistics import accuracy_metrics, correlation, mean, win_outcomes
 from trueup.stages.engine.training.preference_pairs import Ranking, paired
 
 CALIBRATION_BINS = 5
@@ -63,10 +63,8 @@ def _accuracy(
     # One prompt's pairs are correlated, so they form one group of the confidence interval.
     prompt_starts = np.flatnonzero(np.diff(prompt_indices)) + 1
     groups = [group.tolist() for group in np.split(correct, prompt_starts)]
-    pseudo_groups = [[outcome] for outcome in PSEUDO_OUTCOMES]
     return {
-        "accuracy": mean(correct),
-        "accuracy_margin": ci_half_width(groups + pseudo_groups),
+        **accuracy_metrics(correct, groups),
         "longer_wins_accuracy": mean(longer_wins),
         "held_out_pairs": len(correct),
     }

@@ -29,9 +29,11 @@ def test_the_interval_of_a_proportion_is_close_to_that_of_agresti_and_coull():
     assert proportion_interval(0.7, 200) == pytest.approx(expected, abs=5e-4)
 
 
-def test_accuracy_has_a_margin_from_two_examples_on():
-    assert accuracy_metrics([True]) == {"accuracy": 1.0, "accuracy_margin": None}
-    assert accuracy_metrics([True, False]) == {"accuracy": 0.5, "accuracy_margin": pytest.approx(12.71 / 2)}
+def test_a_perfect_accuracy_on_few_examples_is_not_certain():
+    # With two more wins and two losses, 34 of 36 are right, and Student's t has 35 degrees of freedom.
+    margin = 2.030 * (34 / 36 * 2 / 36 / 35) ** 0.5
+    expected = {"accuracy": 1.0, "accuracy_margin": pytest.approx(margin, rel=0.01)}
+    assert accuracy_metrics([True] * 32) == expected
 
 
 def test_best_of_n_picks_each_prompts_highest_score():
