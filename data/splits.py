@@ -7,7 +7,7 @@ import hashlib
 import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
@@ -163,3 +163,9 @@ def copies(weight: float, text: str) -> int:
 def prompt_key(prompt: Conversation) -> tuple[tuple[str, str], ...]:
     """The prompt in a hashable form."""
     return tuple((turn["role"], turn["content"]) for turn in prompt)
+
+
+def evenly_spaced[Item](items: Sequence[Item], limit: int) -> list[Item]:
+    """At most `limit` of the items, at equal distances. The others are not read."""
+    stride = max(math.ceil(len(items) / limit), 1)
+    return [items[index] for index in range(0, len(items), stride)]

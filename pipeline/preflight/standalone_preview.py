@@ -1,6 +1,5 @@
 """The data of `finetune` and `translate` as those stages will see it, found without loading any weights."""
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -10,7 +9,7 @@ from trueup.configs.schema import Recipe
 from trueup.data.formats.labelled import LabelledText, labelled_split_hash
 from trueup.data.formats.task_encoding import encode_task_inputs, task_of
 from trueup.data.io.records import ReadStats
-from trueup.data.splits import split_train_held_out
+from trueup.data.splits import evenly_spaced, split_train_held_out
 from trueup.data.stats import EXAMPLES_SHOWN, SAMPLE_RECORDS, Report, length_facts, reading_facts
 from trueup.data.types import Tokens
 from trueup.stages import finetune, translate
@@ -22,7 +21,7 @@ def preview_labels(
 ) -> Report:
     task = task_of(records, recipe.finetune.task)
     tokenizer = finetune.task_tokenizer(recipe, model_tokenizer, max_positions)
-    sample = encode_task_inputs(task, _evenly_spaced(records), tokenizer, cut=False)
+    sample = encode_task_inputs(task, evenly_spaced(records, SAMPLE_RECORDS), tokenizer, cut=False)
     facts = _facts(recipe, "finetune", records, stats, sample, tokenizer)
     class_counts: Counter[str] = Counter()
     if task.classes:
@@ -33,7 +32,10 @@ def preview_labels(
 
 def preview_translations(recipe: Recipe, records: list[LabelledText], stats: ReadStats) -> Report:
     tokenizer = translate.prepare_data(recipe, records).tokenizer
-    sample = [sentence_ids(tokenizer, [*record.texts, record.label]) for record in _evenly_spaced(records)]
+    sample = [
+        sentence_ids(tokenizer, [*record.texts, record.label])
+        for record in evenly_spaced(records, SAMPLE_RECORDS)
+    ]
     return Report(_facts(recipe, "translate", records, stats, sample, tokenizer), tokenizer=tokenizer)
 
 
@@ -45,7 +47,7 @@ def _facts(
     sample: list[list[Tokens]],
     tokenizer: Any,
 ) -> dict[str, Any]:
-    """`sample` has the sequences of each of the `_evenly_spaced` records."""
+    """`sample` has the sequences of each of the `evenly_spaced` records."""
     max_length = tokenizer.model_max_length
     lengths = [max(map(len, sequences)) for sequences in sample]
     facts = reading_facts(stage, stats, len(records)) | length_facts(lengths, max_length)
@@ -62,7 +64,9 @@ def _facts(
 
     # An example is a list of sequences, and a sequence is a list of [text, whether it is learned].
     facts["examples"] = []
-    for record, sequences in zip(_evenly_spaced(records)[:EXAMPLES_SHOWN], sample, strict=False):
+    for record, sequences in zip(
+        evenly_spaced(records, SAMPLE_RECORDS)[:EXAMPLES_SHOWN], sample, strict=False
+    ):
         pieces = [[" ".join(map(tokenizer.decode, sequences)), False]]
         if stage == "finetune":
             pieces.append([record.label, True])
@@ -72,7 +76,3 @@ def _facts(
 
 def _training_split(recipe: Recipe, records: list[LabelledText]) -> list[LabelledText]:
     return split_train_held_out(records, recipe.held_out, labelled_split_hash)[0]
-
-
-def _evenly_spaced(records: list[LabelledText]) -> list[LabelledText]:
-    return records[:: math.ceil(len(records) / SAMPLE_RECORDS)]

@@ -13,9 +13,8 @@ from trueup.configs.stage_configs import FinetuneConfig, TranslateConfig
 from trueup.configs.stage_specs import SPECS
 from trueup.data.formats.load import read_examples
 from trueup.data.prompts import default_max_new_tokens, sample_prompts
-from trueup.data.splits import prompt_key, split_pairs, split_train_held_out
+from trueup.data.splits import evenly_spaced, prompt_key, split_pairs, split_train_held_out
 from trueup.data.stats import Report
-from trueup.data.types import Example
 from trueup.pipeline.run.fingerprints import Step
 from trueup.stages import finetune, pretrain, reward, sft
 from trueup.stages.engine.alignment import guard
@@ -23,6 +22,7 @@ from trueup.stages.engine.generation.sampler import MAX_ROWS
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import pack
 from trueup.stages.engine.training import preference_pairs, supervised
+from trueup.stages.engine.training.batches import TrainingLength
 
 # Mean lengths of prompts and answers are measured on this many examples.
 _MEASURED_EXAMPLES = 64
@@ -87,8 +87,7 @@ def workload_of(recipe: Recipe, step: Step, report: Report | None, network: Netw
 
 def trained_records(config: FinetuneConfig | TranslateConfig, report: Report) -> int:
     """The number of records in all the optimizer steps of a standalone stage."""
-    steps_per_epoch = math.ceil(report.facts["training_records"] / config.batch_size)
-    return supervised.step_count(config, steps_per_epoch) * config.batch_size
+    return TrainingLength.of(config, report.facts["training_records"]).steps * config.batch_size
 
 
 def _pretrain(recipe: Recipe, report: Report, parameters: int) -> Workload:
@@ -97,10 +96,9 @@ def _pretrain(recipe: Recipe, report: Report, parameters: int) -> Workload:
     document_length = facts["tokens"] / facts["records"]
     sequence_length = document_length / math.ceil(document_length / facts["max_length"])
     tokens_per_epoch = max(round(facts["tokens"] * facts["passes"]), 1)
-    steps_per_epoch = math.ceil(tokens_per_epoch / sequence_length / config.batch_size)
     default_epochs = pretrain.default_epochs(recipe, parameters, tokens_per_epoch)
-    steps = supervised.step_count(config, steps_per_epoch, default_epochs)
-    trained = steps * tokens_per_epoch / steps_per_epoch
+    length = TrainingLength.of(config, math.ceil(tokens_per_epoch / sequence_length), default_epochs)
+    trained = length.epochs * tokens_per_epoch
     evaluations = 2 if recipe.model else 1  # a given model is also measured before training
     evaluated = facts["tokens"] * facts["held_out"] * evaluations
     return Workload(
@@ -119,9 +117,8 @@ def _sft(recipe: Recipe, report: Report) -> Workload:
     answer_lengths = [sum(int(sequence.answer_mask.sum()) for sequence in chat) for chat in report.sample]
     answer_tokens = float(np.mean(answer_lengths))
     train, held_out = split_train_held_out(report.examples, recipe.held_out)
-    steps_per_epoch = max(math.ceil(len(train) / config.batch_size), 1)
-    steps = supervised.step_count(config, steps_per_epoch, sft.default_epochs(len(train)))
-    trained_chats = steps * len(train) / steps_per_epoch
+    length = TrainingLength.of(config, max(len(train), 1), sft.default_epochs(len(train)))
+    trained_chats = length.epochs * len(train)
     evaluated_chats = 2 * min(len(held_out), sft.MAX_HELD_OUT_CHATS)  # before and after training
     return Workload(
         sequence_length=_mean_sequence_length(report),
@@ -242,12 +239,11 @@ def _pairs(recipe: Recipe, stage: str, report: Report | None, network: Network) 
         tokens_per_pair = (sampling.prompt_tokens + samples * sampling.answer_tokens) / pairs_per_prompt
         training_pairs = round(prompts * pairs_per_prompt)
         held_out_pairs = round(prompts * pairs_per_prompt * recipe.held_out / 2)
-    steps_per_epoch = max(math.ceil(training_pairs / config.batch_size), 1)
-    steps = supervised.step_count(config, steps_per_epoch)
+    length = TrainingLength.of(config, max(training_pairs, 1))
     return _Pairs(
         sequence_length=sequence_length,
         tokens_per_pair=tokens_per_pair,
-        trained=steps * training_pairs / steps_per_epoch,
+        trained=length.epochs * training_pairs,
         held_out=min(held_out_pairs, preference_pairs.MAX_HELD_OUT_PROMPTS),
     )
 
@@ -284,13 +280,15 @@ def _sampling(recipe: Recipe, stage: str, network: Network) -> _Sampling:
     max_new_tokens = default_max_new_tokens(examples, codec, max_length, configured)
 
     max_prompt_tokens = max_length - max_new_tokens
-    prompts = sample_prompts(_evenly_spaced(examples), codec, 1 << 30, recipe.seed, Counter())
+    prompts = sample_prompts(
+        evenly_spaced(examples, _MEASURED_EXAMPLES), codec, 1 << 30, recipe.seed, Counter()
+    )
     prompt_ids = [prompt.ids[-max_prompt_tokens:] for prompt in prompts]
 
     answer_tokens = max_new_tokens * 2 / 3
     if recipe.sft.data:
         chats, _ = read_examples(recipe.data_of("sft"), "sft")
-        answers = [chat.answers[0] for chat in _evenly_spaced(chats)]
+        answers = [chat.answers[0] for chat in evenly_spaced(chats, _MEASURED_EXAMPLES)]
         answer_ids = codec.tokenizer(answers, verbose=False)["input_ids"]
         answer_tokens = float(np.mean([min(len(ids) + 1, max_new_tokens) for ids in answer_ids]))
     return _Sampling(
@@ -298,7 +296,3 @@ def _sampling(recipe: Recipe, stage: str, network: Network) -> _Sampling:
         prompt_tokens=len(pack(prompt_ids).tokens) / max(len(prompt_ids), 1),
         answer_tokens=answer_tokens,
     )
-
-
-def _evenly_spaced(examples: list[Example]) -> list[Example]:
-    return examples[:: math.ceil(len(examples) / _MEASURED_EXAMPLES)]

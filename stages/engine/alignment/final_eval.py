@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from trueup.configs.stage_specs import SPECS
 from trueup.data.prompts import Prompt
 from trueup.stages.engine.alignment.answers import Answer, describe, score_answers
 from trueup.stages.engine.alignment.context import AlignmentContext
@@ -37,7 +38,7 @@ class FinalEvaluation:
         if not self._prompts:
             return {"test_prompts": 0, "kl": None, "samples": []}
         stage = self._context.job.stage
-        aligned, kl = self._context.sample_with_kl(self._prompts, f"{stage.upper()} answers")
+        aligned, kl = self._context.sample_with_kl(self._prompts, f"{SPECS[stage].title} answers")
         sft = self._baselines["sft"]
         rivals = {stage: aligned} | {name: self._baselines[name] for name in self._baselines if name != "sft"}
 

@@ -1,6 +1,5 @@
 """The pretraining loss during alignment: mixed into each update as in PPO-ptx (Ouyang et al., 2022)."""
 
-import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from trueup.configs.stage_configs import AlignmentConfig
 from trueup.data.corpus.corpus import Corpus, open_corpus
 from trueup.data.corpus.token_windows import corpus_windows
+from trueup.data.splits import evenly_spaced
 from trueup.data.types import Tokens
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.network import Network
@@ -42,8 +42,7 @@ class PretrainingMix:
             corpus = open_corpus(job.recipe)
         window_tokens = min(WINDOW_TOKENS, policy.max_positions)
         self._train, held_out = corpus_windows(corpus, policy.codec.tokenizer, window_tokens)
-        stride = max(math.ceil(len(held_out) / MAX_HELD_OUT_WINDOWS), 1)
-        self._held_out = [Text(held_out[index]) for index in range(0, len(held_out), stride)]
+        self._held_out = [Text(ids) for ids in evenly_spaced(held_out, MAX_HELD_OUT_WINDOWS)]
 
     def record_baseline(self) -> None:
         """Measure the SFT model. Call this before training."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from trueup.configs.stage_configs import OptimizationConfig
 from trueup.stages.engine.job import Job
-from trueup.stages.engine.training.supervised import step_count
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,17 @@ class TrainingLength:
     def of(cls, config: OptimizationConfig, size: int, default_epochs: float = 1.0) -> TrainingLength:
         """The length of training on `size` items, where the config's `steps` and `epochs` may be unset."""
         steps_per_epoch = math.ceil(size / config.batch_size)
-        return cls(step_count(config, steps_per_epoch, default_epochs), steps_per_epoch)
+        steps = config.steps or math.ceil((config.epochs or default_epochs) * steps_per_epoch)
+        return cls(steps, steps_per_epoch)
+
+    @property
+    def epochs(self) -> float:
+        return self.steps / self.steps_per_epoch
 
     @property
     def derived(self) -> dict[str, Any]:
         """The values of the keys `steps` and `epochs`, for the stage's manifest."""
-        return {"steps": self.steps, "epochs": round(self.steps / self.steps_per_epoch, 3)}
+        return {"steps": self.steps, "epochs": round(self.epochs, 3)}
 
 
 def plan_batches[Item](

@@ -40,7 +40,8 @@ def give_chat_template(network: Network) -> list[int]:
     tokenizer = network.codec.tokenizer
     start, end = add_chat_template(tokenizer)
     fit_embeddings(network.model, tokenizer)
-    _copy_embedding(network, tokenizer.eos_token_id, end)
+    # A base model already knows when a text is over, so the end of a turn starts out as that.
+    _set_embedding(network, end, [tokenizer.eos_token_id])
     _rebuild_codec(network)
     return [start, end]
 
@@ -91,7 +92,7 @@ def _prepare_end_of_turn(network: Network, chats: Sequence[Tokens]) -> bool:
     """Returns whether the end-of-turn token is untrained, as in a base model that ships a chat template."""
     probabilities, end = _stop_probabilities(network, chats), network.codec.end_of_turn
     if (preferred := _preferred(probabilities, end)) is not None:
-        _copy_embedding(network, preferred, end)
+        _set_embedding(network, end, [preferred])
         return True
     return probabilities.get(end, 1.0) < TRAINED_END_PROBABILITY
 
@@ -117,10 +118,10 @@ def _stop_probabilities(network: Network, chats: Sequence[Tokens]) -> dict[int, 
 
 
 @torch.no_grad()
-def _copy_embedding(network: Network, source: int, target: int) -> None:
-    """A base model already knows when a text is over, so the end of a turn starts out as that."""
+def _set_embedding(network: Network, target: int, sources: list[int]) -> None:
+    """Set a token's input and output embeddings to the mean of those of the source tokens."""
     for layer in (network.model.get_input_embeddings(), network.model.get_output_embeddings()):
-        layer.weight[target] = layer.weight[source]
+        layer.weight[target] = layer.weight[sources].mean(0)
 
 
 @torch.no_grad()
@@ -131,8 +132,8 @@ def _initialise_from_spelling(network: Network, names: dict[int, str]) -> None:
     """
     if not names:
         return
-    tokenizer, model = network.codec.tokenizer, network.model
-    embeddings = model.get_input_embeddings().weight
+    tokenizer = network.codec.tokenizer
+    embeddings = network.model.get_input_embeddings().weight
     from_mean = (embeddings - embeddings.mean(0)).norm(dim=1)
     from_others = torch.cdist(embeddings[list(names)], embeddings)
     nearest = from_others.topk(2, largest=False).values[:, 1]  # the first is the token itself
@@ -140,8 +141,7 @@ def _initialise_from_spelling(network: Network, names: dict[int, str]) -> None:
     for token, name in itertools.compress(names.items(), untrained.tolist()):
         # In two parts, or the tokenizer would find the added token again.
         parts = tokenizer([name[:-1], name[-1]], add_special_tokens=False)["input_ids"]
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            layer.weight[token] = layer.weight[parts[0] + parts[1]].mean(0)
+        _set_embedding(network, token, parts[0] + parts[1])
 
 
 def _switch_thinking_on(network: Network) -> bool:

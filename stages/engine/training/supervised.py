@@ -1,6 +1,5 @@
 """The defaults and the steps that stages share before and after training: lengths, LoRA, and saving."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ from trueup.configs.schema import Recipe
 from trueup.configs.stage_configs import (
     AlignmentConfig,
     FinetuneConfig,
-    OptimizationConfig,
     SupervisedConfig,
 )
 from trueup.stages.engine.job import Job
@@ -59,11 +57,6 @@ def make_trainable(
         add_adapters(network, job.recipe.lora.rank, new_tokens)
     lr = job.config.learning_rate or lr_scale * default_learning_rate(parameter_count, use_lora)
     return {"lora": use_lora, "learning_rate": lr}
-
-
-def step_count(config: OptimizationConfig, steps_per_epoch: int, default_epochs: float = 1.0) -> int:
-    """The config's `steps`, or else the steps in its `epochs`. A stage may derive their default."""
-    return config.steps or math.ceil((config.epochs or default_epochs) * steps_per_epoch)
 
 
 def save_merged(job: Job, network: Network) -> int:
