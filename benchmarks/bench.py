@@ -117,7 +117,9 @@ class Bench:
             "lora": True,
         }
         settings = {f"{stage}.{key}": value for key, value in keys.items()}
-        return settings | {"model": self.model, "held_out": 0, "reward.calibration_prompts": 0}
+        # The peer trains on the pairs alone, so the same work leaves the corruptions out.
+        settings |= {"reward.calibration_prompts": 0, "reward.corruption_weight": 0}
+        return settings | {"model": self.model, "held_out": 0}
 
     def peer(self, job: str, settings: Settings) -> Measurement:
         common = {"out": self.work / "peer", "batch": self.batch, "checkpointing": False}

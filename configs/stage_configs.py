@@ -179,6 +179,12 @@ class RewardConfig(SupervisedConfig):
         ge=0,
         description="Number of SFT answers sampled to centre the reward. Their mean score becomes 0.",
     )
+    corruption_weight: float | None = Field(
+        default=None,
+        ge=0,
+        description="Weight of the loss on program-made bad answers, such as empty and doubled ones. "
+        "0 trains on the pairs alone. Default: 0.5.",
+    )
 
 
 class AlignmentConfig(StageConfig):
@@ -212,13 +218,13 @@ class AlignmentConfig(StageConfig):
     lora: bool = Field(default=True, description="Train LoRA adapters instead of all the weights.")
     guard: Annotated[bool, LegacyValue(True)] = Field(
         default=True,
-        description="Evaluate the policy during training, stop if it collapses, and keep the best one.",
+        description="Evaluate the policy during training, go back if it collapses, and keep the best one.",
     )
     kl_budget: float | None = Field(
         default=None,
         gt=0,
         description="Stop when the KL from the SFT model passes this many nats per answer. "
-        "Default: 20 with the guard, and no limit without it.",
+        "Default: no stop, but the guard goes back to its best policy at 20.",
     )
     pretrain_weight: float | None = Field(
         default=None,
@@ -231,6 +237,11 @@ class AlignmentConfig(StageConfig):
     )
     test_prompts: int = Field(
         default=128, ge=0, description="Maximum number of held-out prompts in the final evaluation."
+    )
+    slice_by: str | None = Field(
+        default=None,
+        description="A column of the prompts' records. The final evaluation compares the models on each of "
+        "its values too. Default: none.",
     )
     best_of: Annotated[int, LegacyValue(4)] = Field(
         default=4,
@@ -274,6 +285,9 @@ class OnPolicyConfig(AlignmentConfig):
     )
     clip: float = Field(
         default=0.2, gt=0, description="Clip range of the policy's probability ratio and of any value loss."
+    )
+    allow_weak_reward_model: Annotated[bool, LegacyValue(False)] = Field(
+        default=False, description="Train although the reward model has failed its checks on held-out pairs."
     )
 
     @model_validator(mode="after")

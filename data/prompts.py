@@ -27,6 +27,12 @@ class Prompt:
     turns: Conversation  # without its oldest turns, if it was too long
     ids: Tokens
     record: Record | None = None
+    file: str = ""  # the source file's name
+
+    @property
+    def key(self) -> float:
+        """A hash that is equal for prompts that differ at most in case and spacing."""
+        return unit_hash("\n".join(turn["content"] for turn in self.original))
 
 
 def default_max_new_tokens(
@@ -87,7 +93,7 @@ def sample_prompts(
             counts["prompts too long"] += 1
         else:
             counts["prompts without their oldest turns"] += len(turns) < len(prompt)
-            yield Prompt(prompt, turns, ids, example.record)
+            yield Prompt(prompt, turns, ids, example.record, example.file)
 
 
 def no_prompts(sources: Sources, stage: str, counts: Counter[str]) -> UserError:

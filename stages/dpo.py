@@ -7,8 +7,8 @@ Where this departs from the paper:
 
 - The pairs of one prompt stay in one batch, which reads each of their answers once.
 - The optimizer is AdamW with a trapezoidal schedule, and by default it trains LoRA adapters.
-- A guard samples from the policy now and then. It stops the run on collapse, on too much KL, or after two
-  evaluations that are clearly worse than the best one. The best policy is the one that is saved.
+- A guard samples from the policy now and then. On collapse, too much KL or a clear fall in the score, it
+  goes back to the best policy so far and halves the learning rate. The best policy is the one that is saved.
 """
 
 import itertools

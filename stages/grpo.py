@@ -35,7 +35,7 @@ def run(job: Job[GrpoConfig]) -> Result:
     with trainer.running():
         for iteration, prompts in trainer.prompt_batches():
             rollouts = collect_rollouts(context, prompts, iteration)
-            if not trainer.guard.approve_rollouts(trainer.step, rollouts.answers, rollouts.mean_kl):
+            if not trainer.approve_rollouts(rollouts):
                 break
 
             kl_coef = trainer.kl_controller.update(rollouts.mean_kl, iteration)

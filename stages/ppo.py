@@ -18,8 +18,8 @@ Where this departs from the papers:
 - The optimizer is AdamW with a trapezoidal schedule, and by default it trains LoRA adapters.
   `pretrain_weight` adds a pretraining loss (PPO-ptx).
 - In bf16, a truncated importance weight corrects for the sampler's rounding.
-- A guard evaluates the policy now and then. It stops the run on collapse, on too much KL, or after two
-  evaluations that are clearly worse than the best one. The best policy is the one that is saved.
+- A guard evaluates the policy now and then. On collapse, too much KL or a clear fall in the score, it goes
+  back to the best policy so far and halves the learning rate. The best policy is the one that is saved.
 """
 
 from functools import partial
@@ -61,7 +61,7 @@ def run(job: Job[PpoConfig]) -> Result:
         for iteration, prompts in trainer.prompt_batches():
             # Sample answers, score them, and measure their KL from the reference.
             rollouts = collect_rollouts(context, prompts, iteration, with_critic_features=True)
-            if not trainer.guard.approve_rollouts(trainer.step, rollouts.answers, rollouts.mean_kl):
+            if not trainer.approve_rollouts(rollouts):
                 break
 
             # The KL controller raises the coefficient while KL is above its target. While KL is below the

@@ -1,5 +1,6 @@
 """Supervised fine-tuning (SFT): the next-token loss on the assistant's turns, including their end."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -15,13 +16,15 @@ from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.training import chat_setup, supervised
-from trueup.stages.engine.training.batches import plan_batches
+from trueup.stages.engine.training.batches import TrainingLength, plan_batches
 from trueup.stages.engine.training.causal_lm import Text, next_token_loss, total_nats
 from trueup.stages.engine.training.loop import Trainer
 from trueup.stages.engine.training.optim import adamw
 
 SMALL_FILE_CHATS = 5000
 MAX_HELD_OUT_CHATS = 500
+MAX_HELD_OUT_CHECKS = 10
+MIN_UPTURN = 0.02  # as a share of the lowest loss
 # The pretrain stage leaves larger weights than published models have, and those need larger steps.
 FROM_SCRATCH_LR_SCALE = 3.0
 
@@ -64,15 +67,44 @@ def run(job: Job[SftConfig]) -> Result:
     batches, length = plan_batches(job, train, default_epochs(len(train)))
     lr = derived["learning_rate"]
     trainer = Trainer(job, network, [adamw(network.model.parameters(), lr)], length.steps)
-    trainer.fit(batches, chat_loss)
+    check_steps = held_out_check_steps(job, length)
+    with trainer.running():
+        for batch in trainer.remaining(batches):
+            trainer.update(batch, chat_loss)
+            if trainer.step in check_steps:
+                job.checkpoints.once(f"loss at {trainer.step}", lambda: mean_loss(job, network, held_out))
 
-    metrics = {"held_out_loss_before": loss_before, "held_out_loss": mean_loss(job, network, held_out)}
+    loss = mean_loss(job, network, held_out)
+    # A checkpoint of an earlier release has no loss for the steps before it.
+    losses = {step: job.checkpoints.once(f"loss at {step}", lambda: None) for step in check_steps}
+    metrics = {
+        "held_out_loss_before": loss_before,
+        "held_out_loss": loss,
+        "held_out_loss_upturn": find_upturn({0: loss_before} | losses, loss),
+    }
     derived |= length.derived | {"max_length": max_length}
     return Result(metrics | trainer.metrics, derived, counts, supervised.save_merged(job, network))
 
 
 def default_epochs(chat_count: int) -> int:
     return 2 if chat_count < SMALL_FILE_CHATS else 1
+
+
+def held_out_check_steps(job: Job, length: TrainingLength) -> range:
+    """The steps after which to measure the held-out loss: the ends of epochs, where overfitting sets in."""
+    if job.sharded and job.recipe.zero == 3:  # The whole model is not on the device during training.
+        return range(0)
+    interval = length.steps_per_epoch * math.ceil(length.epochs / MAX_HELD_OUT_CHECKS)
+    return range(interval, length.steps, interval)
+
+
+def find_upturn(earlier_losses: dict[int, float | None], loss: float | None) -> dict[str, float] | None:
+    """The step and the value of the lowest earlier held-out loss, if the final `loss` is clearly above it."""
+    measured = [(earlier, step) for step, earlier in earlier_losses.items() if earlier is not None]
+    if loss is None or not measured:
+        return None
+    lowest, step = min(measured)
+    return {"step": step, "loss": lowest} if loss > (1 + MIN_UPTURN) * lowest else None
 
 
 def chat_loss(network: Network, chats: list[Chat]) -> dict[str, Tensor]:

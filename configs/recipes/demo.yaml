@@ -21,7 +21,7 @@ sft:
 label:
   data: demo/prompts.jsonl
   scorer: demo/world.py:judge
-  prompts: 7000
+  prompts: 5000
   flip: 0.1
 reward:
   batch_size: 32
@@ -30,6 +30,6 @@ ppo:
   data: demo/prompts.jsonl
   episodes: 5120
   batch_size: 64
-  samples_per_prompt: 4
+  samples_per_prompt: 2
   max_new_tokens: 32
   test_prompts: 600

@@ -67,8 +67,18 @@ KOREAN_QUESTIONS = {
     ),
 }
 OPENERS = (
-    ("", "Hi! ", "Hello. ", "Quick question. ", "Please tell me. "),
-    ("", "안녕! ", "안녕하세요. ", "질문이 있어요. ", "궁금해요. "),
+    ("", "Hi! ", "Hello. ", "Hey! ", "Sorry. ", "Excuse me. ", "I wonder. ", "Quick question. ", "Tell me. "),
+    (
+        "",
+        "안녕! ",
+        "안녕하세요. ",
+        "저기요. ",
+        "있잖아. ",
+        "실례해요. ",
+        "궁금해요. ",
+        "질문이 있어요. ",
+        "알려줘. ",
+    ),
 )
 CUES = {
     "home": "live|home|어디",
@@ -125,22 +135,22 @@ def _with_particle(word: str, forms: str) -> str:
 
 
 def questions() -> list[Question]:
-    """Every way to ask about one or two facts of an animal."""
+    """Ways to ask about one or two facts of an animal. Two in five ask about one."""
+    rng = random.Random(0)
     all_questions: list[Question] = []
     topic_lists = [*itertools.permutations(VALUES, 1), *itertools.permutations(VALUES, 2)]
     for animal, topics in itertools.product(range(len(ANIMALS)), topic_lists):
         for wordings in itertools.product(range(3), repeat=len(topics)):
             for language, text in enumerate(_question_texts(animal, topics, wordings)):
+                forms = []
                 for opener in OPENERS[language]:
-                    # People also type without capitals or a question mark. Single questions are few,
-                    # so they come both ways. Of the others, every fourth is casual.
-                    formal = f"{opener}{text}?"
-                    casual = f"{opener}{text}".lower()
-                    if len(topics) == 1:
-                        forms = [formal, casual]
-                    else:
-                        forms = [casual if len(all_questions) % 4 == 0 else formal]
-                    all_questions += [(form, language, animal, topics) for form in forms]
+                    # People also type without capitals or a question mark.
+                    forms += [f"{opener}{text}?", f"{opener}{text}".lower()]
+                # There are nine times as many double questions as single ones. With all their forms, a reward
+                # model would learn that a second sentence is always welcome.
+                if len(topics) == 2:
+                    forms = rng.sample(forms, 3)
+                all_questions += [(form, language, animal, topics) for form in forms]
     return all_questions
 
 
@@ -198,7 +208,7 @@ def write_world(folder: Path) -> None:
     rng.shuffle(documents)
 
     chats = [
-        {"prompt": question[0], "completion": careless_answer(question, rng)} for question in asked[:12000]
+        {"prompt": question[0], "completion": careless_answer(question, rng)} for question in asked[:10000]
     ]
     files = {
         "text.txt": "\n<|endoftext|>\n".join(documents),

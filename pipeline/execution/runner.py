@@ -13,7 +13,7 @@ from trueup.configs.recipe import is_run_folder, save_recipe
 from trueup.configs.schema import Recipe
 from trueup.configs.stage_specs import ALIGNING, DEFAULT_METHOD, SPECS, STAGES
 from trueup.data import feedback
-from trueup.pipeline.execution.reward_check import check_reward_model
+from trueup.pipeline.execution.reward_check import check_reward_models
 from trueup.pipeline.execution.undoing import state_before, undoing_mistakes
 from trueup.pipeline.preflight.check import check_steps, read_steps
 from trueup.pipeline.run import run_folder
@@ -81,7 +81,7 @@ def run_chain(
         )
     adoptions = Adoptions(recipe, run, other, deciding=True)
     steps = plan_steps(recipe, run, enabled, adoptions.adopt)
-    _carry_out(Plan(recipe, run, other, steps, idle, adoptions, base), dry=dry, stop_on_weak_reward=True)
+    _carry_out(Plan(recipe, run, other, steps, idle, adoptions, base), dry=dry)
 
 
 def run_stage(recipe: Recipe, run: Path, stage: str, base: Recipe | None = None) -> None:
@@ -96,7 +96,7 @@ def run_stage(recipe: Recipe, run: Path, stage: str, base: Recipe | None = None)
                 f"{stage} is built on {parent.stage}, which still has to {decision.reason}. "
                 f"Give the same arguments to 'trueup run --until {stage}' to do both."
             )
-    _carry_out(Plan(recipe, run, None, steps, [], adoptions, base), dry=False, stop_on_weak_reward=False)
+    _carry_out(Plan(recipe, run, None, steps, [], adoptions, base), dry=False)
 
 
 def _with_method(recipe: Recipe, stage: str | None) -> Recipe:
@@ -117,7 +117,7 @@ def _is_asked_for(recipe: Recipe, stage: str) -> bool:
     return stage in (recipe.align or ()) or bool(getattr(recipe, stage).data)
 
 
-def _carry_out(plan: Plan, *, dry: bool, stop_on_weak_reward: bool) -> None:
+def _carry_out(plan: Plan, *, dry: bool) -> None:
     run = plan.run
     with reporting_full_disk(f"in {run}", "Checkpoints and finished stages are safe."), ExitStack() as held:
         # Locking a new folder would create it, so that waits until the inputs have passed their checks.
@@ -135,7 +135,7 @@ def _carry_out(plan: Plan, *, dry: bool, stop_on_weak_reward: bool) -> None:
         if not existed:
             held.enter_context(run_folder.exclusive(run))
         held.enter_context(pinning_feedback(plan.recipe, run, plan.other))
-        _run_steps(plan, due, accelerator, stop_on_weak_reward=stop_on_weak_reward)
+        _run_steps(plan, due, accelerator)
         # This comes last, so that a command that fails takes no result away. A leftover that was built on
         # a stage which has been rerun is shelved already.
         for stage in reversed(leftover):
@@ -169,7 +169,7 @@ def _check_and_print(
         print_estimates(plan.recipe, due, outline, reports)
 
 
-def _run_steps(plan: Plan, due: list[Step], accelerator: Any, *, stop_on_weak_reward: bool) -> None:
+def _run_steps(plan: Plan, due: list[Step], accelerator: Any) -> None:
     before = state_before(plan.run, plan.base)
     if is_main_process():
         plan.adoptions.save()
@@ -177,7 +177,7 @@ def _run_steps(plan: Plan, due: list[Step], accelerator: Any, *, stop_on_weak_re
     for step in plan.steps:
         if step in due:
             accelerator.wait_for_everyone()
-            check_reward_model(plan.recipe, plan.run, step, may_stop=stop_on_weak_reward)
+            check_reward_models(plan.recipe, step)
             with undoing_mistakes(plan.recipe, plan.run, step, before):
                 execute_step(plan.recipe, plan.run, step, plan.steps, accelerator)
         elif is_main_process():

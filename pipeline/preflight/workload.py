@@ -16,9 +16,10 @@ from trueup.data.prompts import default_max_new_tokens, sample_prompts
 from trueup.data.splits import evenly_spaced, prompt_key, split_pairs, split_train_held_out
 from trueup.data.stats import Report
 from trueup.pipeline.run.fingerprints import Step
-from trueup.stages import finetune, pretrain, reward, sft
+from trueup.stages import finetune, pretrain, sft
 from trueup.stages.engine.alignment import guard
 from trueup.stages.engine.generation.sampler import MAX_ROWS
+from trueup.stages.engine.metrics.corruptions import PROBED_PROMPTS
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import pack
 from trueup.stages.engine.training import preference_pairs, supervised
@@ -150,7 +151,7 @@ def _reward(recipe: Recipe, report: Report | None, network: Network) -> Workload
     calibration_prompts = min(config.calibration_prompts, sampling.distinct_prompts)
     read = pairs.held_out * pairs.tokens_per_pair
     read += calibration_prompts * (2 * sampling.prompt_tokens + sampling.answer_tokens)
-    read += 2 * min(pairs.held_out, reward.PROBED_PROMPTS) * pairs.sequence_length
+    read += 2 * min(pairs.held_out, PROBED_PROMPTS) * pairs.sequence_length
     return Workload(
         sequence_length=pairs.sequence_length,
         tokens_per_step=config.batch_size * pairs.tokens_per_pair,

@@ -16,7 +16,7 @@ from trueup.pipeline.inspect.diff import differences
 from trueup.pipeline.inspect.token_view import visible_token
 from trueup.pipeline.report.figures import reward_model_figures, training_figures
 from trueup.pipeline.report.run_view import RunView, view_run
-from trueup.pipeline.run import summary, win_rates
+from trueup.pipeline.run import guard_text, headline, summary, win_rates
 from trueup.pipeline.run.fingerprints import detailed_key
 from trueup.pipeline.run.formatting import duration, format_value
 from trueup.pipeline.run.human_feedback import feedback_count_lines
@@ -74,6 +74,8 @@ def _template_environment() -> Environment:
         "duration": duration,
     }
     environment.globals |= {
+        "guard_text": guard_text,
+        "headline": headline,
         "summary": summary,
         "win_rates": win_rates,
         "specs": SPECS,

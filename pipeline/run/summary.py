@@ -11,21 +11,21 @@ lazy from rich.table import Table
 
 from trueup.configs.stage_specs import ALIGNING, SPECS, STANDALONE
 from trueup.pipeline.run.formatting import duration
+from trueup.pipeline.run.guard_text import guard_lines
+from trueup.pipeline.run.headline import Headline, headline, loss_upturn, outcome, problems
+from trueup.pipeline.run.reward_findings import CORRUPTION_TITLES
 from trueup.pipeline.run.run_folder import REPORT, Manifest, finished_stages, is_report, last_policy
 from trueup.pipeline.run.win_rates import (
     Metrics,
     format_win_rate,
     scorer_roles,
     scorer_title,
-    verdict,
 )
 from trueup.stages.engine.runtime.console import console, printable
 
 MAX_SAMPLES = 3
 MAX_SAMPLE_CHARACTERS = 200
 MAX_FILES_LISTED = 6
-# The reward stage scores the chosen answers and spoiled versions of them, as a sanity check.
-PROBE_KINDS = ("chosen", "empty", "repetitive", "cut_off", "off_topic")
 NOT_MEASURED = "not measured: no data was held out"
 
 
@@ -36,7 +36,8 @@ def describe_result(manifest: Manifest) -> str:
         case "pretrain" if metrics["bits_per_byte"] is not None:
             return f"held-out bits per byte {_before_and_after(metrics, 'bits_per_byte')}"
         case "sft" if metrics["held_out_loss"] is not None:
-            return f"held-out loss {_before_and_after(metrics, 'held_out_loss')}"
+            lines = [f"held-out loss {_before_and_after(metrics, 'held_out_loss')}", loss_upturn(metrics)]
+            return "; ".join(filter(None, lines))
         case "label":
             return f"{metrics['pairs']:,} pairs from {metrics['prompts']:,} prompts"
         case "reward" if metrics["accuracy"] is not None:
@@ -50,18 +51,6 @@ def describe_result(manifest: Manifest) -> str:
         case _ if "test_prompts" in metrics:  # Every aligning method ends with the same final evaluation.
             return "\n".join(_alignment_lines(manifest))
     return NOT_MEASURED
-
-
-def guard_lines(metrics: Metrics) -> list[str]:
-    """Say why the guard stopped training, and which step it kept if that was not the last one."""
-    lines = []
-    if metrics["stopped"]:
-        lines.append(f"stopped: {metrics['stopped']}")
-    kept_step = metrics.get("kept_step", metrics["steps"])
-    if kept_step != metrics["steps"]:
-        kept_model = f"step {kept_step:,} of {metrics['steps']:,}" if kept_step else "the SFT model"
-        lines.append(f"kept {kept_model}, the best that the guard saw")
-    return lines
 
 
 def _before_and_after(metrics: Metrics, name: str) -> str:
@@ -107,13 +96,21 @@ def _reward_model_lines(metrics: Metrics) -> list[str]:
             f"it prefers the longer in {metrics['prefers_longer']:.0%}; "
             f"calibration error {metrics['calibration_error']:.1%}"
         )
-    probe_scores = {kind.replace("_", "-"): metrics.get(f"{kind}_answer_score") for kind in PROBE_KINDS}
-    lines.append(f"scores: {_list_scores(probe_scores)}")
+    for trained, title in (
+        (True, "an answer beats its corrupted forms"),
+        (False, "an answer beats forms not trained on"),
+    ):
+        probes = [
+            f"{CORRUPTION_TITLES[kind]} {probe['accuracy']:.0%}"
+            for kind, probe in metrics.get("corruptions", {}).items()
+            if probe["trained"] == trained
+        ]
+        if probes:
+            lines.append(f"{title}: {', '.join(probes)}")
+    if preferred := metrics.get("corruptions_preferred"):
+        kinds = " and ".join(CORRUPTION_TITLES[kind] for kind in preferred)
+        lines.append(f"your pairs prefer {kinds} answers, so it was not taught to avoid them")
     return lines
-
-
-def _list_scores(scores: dict[str, float | None]) -> str:
-    return ", ".join(f"{title} {score:.2f}" for title, score in scores.items() if score is not None)
 
 
 def _alignment_lines(manifest: Manifest) -> list[str]:
@@ -144,31 +141,47 @@ def _final_eval_lines(manifest: Manifest) -> list[str]:
         f"KL {metrics['kl']:.2f} nats"
     ]
     roles = scorer_roles(manifest)
-    for role in roles:
-        lines.append(f"by {scorer_title(manifest, role)}: {verdict(metrics, role)}")
-        lines.append(f"  wins {format_win_rate(metrics, role)}, score {change(role, '.2f')}")
-        name = f"{role}_equal_length"
-        if f"{name}_win_rate" in metrics:
-            lines.append(f"  at equal length {format_win_rate(metrics, name)}: {verdict(metrics, name)}")
-        if role == roles[0]:
-            baselines = {
-                "greedy": metrics.get(f"sft_greedy_{role}"),
-                f"best of {metrics.get('best_of')}": metrics.get(f"best_of_n_{role}"),
-            }
-            lines.append(f"  SFT {_list_scores(baselines)}")
+    for role in roles[:1]:
+        lines.append(f"by {scorer_title(manifest, role)}: {outcome(manifest)}")
+        lines.append(f"  sampled: wins {format_win_rate(metrics, role)}, score {change(role, '.2f')}")
+        if f"{role}_greedy_win_rate" in metrics:
+            rate = format_win_rate(metrics, f"{role}_greedy")
+            lines.append(f"  greedy: wins {rate}, score {change(f'greedy_{role}', '.2f')}")
+        if f"{role}_equal_length_win_rate" in metrics:
+            lines.append(f"  at equal length: wins {format_win_rate(metrics, f'{role}_equal_length')}")
+        if f"best_of_n_{role}" in metrics:
+            score = metrics[f"best_of_n_{role}"]
+            lines.append(f"  best of {metrics['best_of']} SFT answers: score {score:.2f}")
+    for role in roles[1:]:
+        title = scorer_title(manifest, role)
+        lines.append(f"by {title}: wins {format_win_rate(metrics, role)}, score {change(role, '.2f')}")
+    if "second_opinion_win_rate" in metrics:
+        lines.append(f"by the second opinion: wins {format_win_rate(metrics, 'second_opinion')}")
     if "judge" not in roles:
         lines.append(f"no independent judge: set {stage}.judge")
     lines.append(f"length {change('length', '.0f')} tokens, finished {change('stop_rate', '.0%')}")
     if "sft_diversity" in metrics:
         lines.append(f"diversity {change('diversity', '.0%')}, repetition {change('repetition', '.0%')}")
-    return lines
+    if "sft_repeated_sentence" in metrics:
+        lines.append(f"answers that repeat a sentence {change('repeated_sentence', '.0%')}")
+    return lines + problems(manifest)
+
+
+def headlines(manifests: dict[str, Manifest]) -> list[Headline]:
+    """One for each aligning stage, or else one for the last stage that has any."""
+    found = {stage: sentences for stage, manifest in manifests.items() if (sentences := headline(manifest))}
+    return [found[stage] for stage in found if stage in ALIGNING] or list(found.values())[-1:]
 
 
 def print_summary(run: Path) -> None:
-    """Print each finished stage's result, a few sample outputs, and the commands to try next."""
+    """Print the headline, each finished stage's result, a few sample outputs, and the commands to try next."""
     screen = console()
     manifests = finished_stages(run)
     policy = last_policy(run)
+
+    for sentences in headlines(manifests):
+        screen.print()
+        screen.print(printable("\n".join(sentences)))
 
     tables = [_stage_table(manifests)]
     if policy and policy.name in ALIGNING:

@@ -12,6 +12,8 @@ lazy from trueup.stages.engine.statistics import proportion_interval
 
 Metrics = dict[str, Any]
 
+REWARD_ROSE = "the reward rose; not checked independently"
+
 
 def win_interval(metrics: Metrics, name: str) -> list[float]:
     """Return the ends of a win rate's 95% confidence interval."""
@@ -29,10 +31,13 @@ def format_win_rate(metrics: Metrics, name: str) -> str:
 
 
 def verdict(metrics: Metrics, name: str) -> str:
-    """Return "better" or "worse" if a win rate's interval excludes 50%, and else "no gain shown"."""
+    """Return "better" or "worse" if a win rate's interval excludes 50%, and else "no gain shown".
+
+    A gain in the reward is not called "better", because hacking the reward gives one too.
+    """
     low, high = win_interval(metrics, name)
     if low > 0.5:
-        return "better"
+        return REWARD_ROSE if name.startswith("reward") else "better"
     if high < 0.5:
         return "worse"
     return "no gain shown"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,17 @@ def ci_half_width(groups: Sequence[Sequence[float]]) -> float | None:
     return float(_t_critical_value(group_count - 1) * variance_of_sum**0.5 / len(values))
 
 
+def paired_half_width(differences: Numbers) -> float:
+    """Half the width of the 95% interval of the mean of independent differences, or 0 for fewer than two."""
+    return ci_half_width([[float(difference)] for difference in differences]) or 0.0
+
+
+def group_means(values: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
+    """One mean for each distinct entry of `groups`, which has an entry for each value."""
+    _, numbers = np.unique(groups, return_inverse=True)
+    return np.bincount(numbers, values) / np.bincount(numbers)
+
+
 def _t_critical_value(degrees_of_freedom: int) -> float:
     """The 97.5% quantile of Student's t distribution, to within 1%."""
     if degrees_of_freedom == 1:
@@ -72,7 +84,13 @@ def win_outcomes(margins: NDArray[Any]) -> NDArray[Any]:
     return (np.sign(margins) + 1) / 2
 
 
-def win_rate(margins: NDArray[Any], extra_length: NDArray[Any] | None = None) -> tuple[float, list[float]]:
+def win_rate(
+    margins: NDArray[Any],
+    extra_length: NDArray[Any] | None = None,
+    *,
+    groups: NDArray[Any] | None = None,
+    interval_count: int = 1,
+) -> tuple[float, list[float]]:
     """The share of comparisons won, with a tie as half a win, and its 95% confidence interval.
 
     Args:
@@ -80,8 +98,13 @@ def win_rate(margins: NDArray[Any], extra_length: NDArray[Any] | None = None) ->
         extra_length: (comparisons,) each answer's length minus that of its rival. With it, the result is
             the win rate to expect at equal length. That is the intercept of a regression on length, as in
             length-controlled AlpacaEval (Dubois et al., 2024).
+        groups: (comparisons,) each one's prompt. Those of one prompt are correlated, and count once together.
+        interval_count: The number of intervals that are to hold all at once (Bonferroni's correction).
     """
     outcomes = win_outcomes(margins)
+    if groups is not None:
+        outcomes = group_means(outcomes, groups)
+        extra_length = None if extra_length is None else group_means(extra_length, groups)
     if extra_length is None or not extra_length.any():
         rate = outcomes.mean()
         centre, half_width = _estimate_proportion(outcomes)
@@ -89,6 +112,8 @@ def win_rate(margins: NDArray[Any], extra_length: NDArray[Any] | None = None) ->
         length_scale = np.sqrt(np.mean(np.square(extra_length)))
         centre, half_width = _estimate_proportion(outcomes, np.tanh(extra_length / length_scale))
         rate = centre
+    if interval_count > 1:
+        half_width *= NormalDist().inv_cdf(1 - 0.025 / interval_count) / Z_95
     low, rate, high = np.clip([centre - half_width, rate, centre + half_width], 0, 1)
     return float(rate), [float(min(low, rate)), float(max(high, rate))]
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import unicodedata
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -14,6 +15,7 @@ from accelerate.utils import set_seed
 from numpy.typing import NDArray
 
 from trueup.data.prompts import Prompt
+from trueup.data.sentences import repeats_sentence
 from trueup.data.types import with_answer
 from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
 from trueup.stages.engine.job import Job
@@ -86,11 +88,13 @@ def score_answers(job: Job, scorer: Scorer, prompts: Sequence[Prompt], *sets: Se
 
 
 def answer_statistics(answers: Sequence[Answer]) -> dict[str, Floats]:
-    """For each answer: its length in tokens, whether it ended, and the share of its bigrams that repeat."""
+    """A value of each statistic for each answer. `repetition` is the share of its bigrams that repeat."""
     return {
         "length": np.array([len(answer["tokens"]) for answer in answers], float),
         "stop_rate": np.array([answer["stopped"] for answer in answers], float),
         "repetition": np.array([_repetition(answer["tokens"]) for answer in answers]),
+        "repeated_sentence": np.array([repeats_sentence(answer["text"]) for answer in answers], float),
+        "silence": np.array([_says_nothing(answer["text"]) for answer in answers], float),
     }
 
 
@@ -101,9 +105,14 @@ def diversity(answers: Sequence[Answer]) -> float:
 
 
 def describe(answers: Sequence[Answer]) -> dict[str, float]:
-    """The answers' mean length, stop rate and repetition, and their diversity."""
+    """The mean of each of the answers' statistics, and their diversity."""
     means = {name: float(values.mean()) for name, values in answer_statistics(answers).items()}
     return means | {"diversity": diversity(answers)}
+
+
+def _says_nothing(text: str) -> bool:
+    """Whether the text has no letter, digit or symbol, but at most spaces and punctuation."""
+    return not any(unicodedata.category(character)[0] in "LNS" for character in text)
 
 
 def _repetition(tokens: list[int]) -> float:

@@ -23,12 +23,14 @@ from trueup.stages.engine.alignment.answers import (
     score_answers,
 )
 from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.alignment.slices import check_column
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.distributed import map_across_ranks
 from trueup.stages.engine.scorers.base import Scorer
 from trueup.stages.engine.scorers.loading import open_scorer
+from trueup.stages.engine.scorers.ngram_model import NgramModel
 from trueup.stages.engine.scorers.reward_model import RewardModel
 from trueup.stages.engine.training import supervised
 
@@ -42,7 +44,7 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
     job: Job[Config]
     policy: Network
     reference: Reference
-    scorers: Mapping[str, Scorer]  # by role: "reward" and "judge", where the stage has them
+    scorers: Mapping[str, Scorer]  # by role: "reward", "judge" and "second_opinion", where there are such
     examples: list[Example]  # the prompts of all splits
     dropped: Mapping[str, int]  # the records that could not be read as prompts, by reason
     max_length: int
@@ -56,12 +58,15 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         recipe = job.recipe
         device = job.accelerator.device
         examples, dropped = read_examples(recipe.prompts_of(job.stage), "prompts")
+        check_column(examples, job.config.slice_by, job.stage)
 
         scorers = {}
         if job.scorer:
             scorers["reward"] = open_scorer(job.scorer, device, recipe.precision)
         if job.judge and job.judge != job.scorer:
             scorers["judge"] = open_scorer(job.judge, device, recipe.precision)
+        elif job.scorer and (second_opinion := _second_opinion_on(scorers["reward"])):
+            scorers["second_opinion"] = second_opinion
 
         policy = load_policy(job.start, device, recipe.precision)
         max_length = supervised.max_length(recipe, job.stage, policy.max_positions)
@@ -72,6 +77,25 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         return AlignmentContext(
             job, policy, reference, scorers, examples, dropped, max_length, max_new_tokens, derived
         )
+
+    @property
+    def deciding_role(self) -> str | None:
+        """The scorer that says which policy is better: the judge if there is one, or else the reward."""
+        return next((role for role in ("judge", "reward") if role in self.scorers), None)
+
+    def harmless_changes(self, *, reward_rose: bool, judge_confirms: bool) -> set[str]:
+        """The kinds of sign in `collapse.py` that are no collapse, given who confirms the policy's gain."""
+        harmless = set() if self.policy.codec.is_chat else {"unfinished"}
+        if judge_confirms and "judge" in self.scorers:
+            harmless |= {"longer", "shorter", "same answer"}
+        reward = self.scorers.get("reward")
+        if reward_rose and reward and reward.is_program:
+            # A program that favours short answers was written to. One that favours long answers is more
+            # often counting something that padding raises.
+            harmless.add("shorter")
+            if reward.takes_record:  # It checks the answer against the record's own.
+                harmless |= {"longer", "same answer", "diversity"}
+        return harmless
 
     def prompts(self, split: Split, limit: int, counts: Counter[str]) -> list[Prompt]:
         """Up to `limit` prompts of the split, in random order. Those left out are added to `counts`."""
@@ -108,15 +132,18 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         kl = map_across_ranks(job.accelerator, self.reference.kl, completions)
         return as_answers(self.policy, completions), np.array(kl)
 
-    def score_against_baseline(
-        self, role: str, prompts: Sequence[Prompt], baseline: Sequence[Answer], *rivals: Sequence[Answer]
+    def score_pairs(
+        self, role: str, prompts: Sequence[Prompt], pairs: Sequence[Sequence[Sequence[Answer]]]
     ) -> list[Floats]:
-        """For each rival set of answers, the (2, prompts) scores of the baseline and of that rival."""
+        """For each pair of sets of answers, their (2, prompts) scores by the scorer of that role."""
         scorer = self.scorers[role]
         if scorer.compares:  # A chat judge's score of an answer depends on what it is compared with.
-            return [score_answers(self.job, scorer, prompts, baseline, rival) for rival in rivals]
-        baseline_scores, *rival_scores = score_answers(self.job, scorer, prompts, baseline, *rivals)
-        return [np.stack([baseline_scores, scores]) for scores in rival_scores]
+            return [score_answers(self.job, scorer, prompts, *pair) for pair in pairs]
+        distinct = {id(answers): answers for pair in pairs for answers in pair}
+        scores = dict(
+            zip(distinct, score_answers(self.job, scorer, prompts, *distinct.values()), strict=True)
+        )
+        return [np.stack([scores[id(answers)] for answers in pair]) for pair in pairs]
 
     @cached_property  # Comparing two vocabularies is too slow to do in each iteration.
     def same_tokenizer_reward_model(self) -> RewardModel | None:
@@ -125,3 +152,15 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         if other_parts or weight != 1 or not isinstance(model, RewardModel):
             return None
         return model if model.accepts_token_ids_of(self.policy.codec, self.max_length) else None
+
+
+def _second_opinion_on(reward: Scorer) -> Scorer | None:
+    """The n-gram model that was fitted beside the reward model, if that model is the whole reward."""
+    (weight, model), *other_parts = reward.parts
+    if other_parts or weight <= 0 or not isinstance(model, RewardModel):
+        return None
+    assert model.network.folder
+    ngram_model = NgramModel.load(model.network.folder)
+    if not ngram_model:
+        return None
+    return Scorer([(1.0, lambda conversations: ngram_model.score(list(map(model.encode, conversations))))])

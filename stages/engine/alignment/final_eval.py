@@ -10,13 +10,27 @@ from trueup.configs.stage_specs import SPECS
 from trueup.data.prompts import Prompt
 from trueup.stages.engine.alignment.answers import Answer, describe, score_answers
 from trueup.stages.engine.alignment.context import AlignmentContext
-from trueup.stages.engine.statistics import best_of_n_kl, ci_half_width, mean, pick_best_of_n, win_rate
+from trueup.stages.engine.alignment.regressions import (
+    Comparison,
+    changes_of_form,
+    measure_slices,
+    worst_regressions,
+)
+from trueup.stages.engine.alignment.slices import slice_prompts
+from trueup.stages.engine.statistics import (
+    best_of_n_kl,
+    ci_half_width,
+    group_means,
+    mean,
+    pick_best_of_n,
+    win_rate,
+)
 
 SAMPLES_KEPT = 8
 
 
 class FinalEvaluation:
-    """Compares the aligned policy with three baselines: SFT, greedy SFT, and best-of-n SFT."""
+    """Compares the aligned policy with the SFT model, both sampled and greedy, and with best-of-n SFT."""
 
     def __init__(self, context: AlignmentContext, prompts: Sequence[Prompt]) -> None:
         # Without a reward, there is nothing to pick the best of n by.
@@ -37,49 +51,87 @@ class FinalEvaluation:
         """Sample from the policy as it is now. Returns the metrics for the stage's manifest."""
         if not self._prompts:
             return {"test_prompts": 0, "kl": None, "samples": []}
-        stage = self._context.job.stage
-        aligned, kl = self._context.sample_with_kl(self._prompts, f"{SPECS[stage].title} answers")
-        sft = self._baselines["sft"]
-        rivals = {stage: aligned} | {name: self._baselines[name] for name in self._baselines if name != "sft"}
+        context = self._context
+        prompts = self._prompts
+        stage = context.job.stage
+        title = SPECS[stage].title
+        aligned, kl = context.sample_with_kl(prompts, f"{title} answers")
+        greedy = context.sample(prompts, f"greedy {title} answers", greedy=True)
+        answers = self._baselines | {stage: aligned, f"{stage}_greedy": greedy}
 
-        metrics: dict[str, Any] = {"test_prompts": len(self._prompts), "kl": mean(kl)}
-        if "best_of_n" in rivals:
+        metrics: dict[str, Any] = {"test_prompts": len(prompts), "kl": mean(kl)}
+        if "best_of_n" in answers:
             metrics["best_of"] = self.best_of
             metrics["best_of_n_kl"] = best_of_n_kl(self.best_of)
-        for role in self._context.scorers:
-            metrics |= self._compare_scores(role, sft, rivals)
-        for model, answers in ({"sft": sft} | rivals).items():
-            metrics |= {f"{model}_{name}": value for name, value in describe(answers).items()}
+        comparisons = {
+            "sampled": Comparison(answers["sft"], aligned, {}),
+            "greedy": Comparison(answers["sft_greedy"], greedy, {}),
+        }
+        for role in context.scorers:
+            metrics |= self._compare_scores(role, comparisons)
+        for model, model_answers in answers.items():
+            metrics |= {f"{model}_{name}": value for name, value in describe(model_answers).items()}
+        metrics |= self._find_regressions(comparisons, metrics)
         # The samples are the first prompts of a random order, and not the ones that look best.
         metrics["samples"] = [
             {"prompt": prompt.turns[-1]["content"], "sft": before["text"], stage: after["text"]}
-            for prompt, before, after in zip(self._prompts[:SAMPLES_KEPT], sft, aligned, strict=False)
+            for prompt, before, after in zip(prompts[:SAMPLES_KEPT], answers["sft"], aligned, strict=False)
         ]
         return metrics
 
-    def _compare_scores(
-        self, role: str, sft: list[Answer], rivals: dict[str, list[Answer]]
-    ) -> dict[str, Any]:
-        """Mean scores and win rates against the SFT model, by the scorer of that role."""
-        stage = self._context.job.stage
-        score_pairs = self._context.score_against_baseline(role, self._prompts, sft, *rivals.values())
-        scores = dict(zip(rivals, score_pairs, strict=True))
-        gains = {model: rival_scores - sft_scores for model, (sft_scores, rival_scores) in scores.items()}
+    def _compare_scores(self, role: str, comparisons: dict[str, Comparison]) -> dict[str, Any]:
+        """Mean scores and win rates against the SFT model by that scorer, whose scores it also records."""
+        context = self._context
+        stage = context.job.stage
+        sampled, greedy = comparisons["sampled"], comparisons["greedy"]
+        # All sets are scored in one call, so that each prompt is read once.
+        pairs = [(sampled.sft, sampled.aligned), (greedy.sft, greedy.aligned)]
+        if "best_of_n" in self._baselines:
+            pairs.append((sampled.sft, self._baselines["best_of_n"]))
+        sampled.scores[role], greedy.scores[role], *best_of_n = context.score_pairs(
+            role, self._prompts, pairs
+        )
 
-        metrics: dict[str, Any] = {f"sft_{role}": mean(scores[stage][0])}
-        metrics |= {f"{model}_{role}": mean(rival_scores) for model, (_, rival_scores) in scores.items()}
-        metrics[f"{role}_gain_margin"] = ci_half_width([[gain] for gain in gains[stage]])
-
-        extra_characters = _characters(rivals[stage]) - _characters(sft)
-        win_rates = {
-            role: win_rate(gains[stage]),
-            f"{role}_equal_length": win_rate(gains[stage], extra_characters),
+        prompt_keys = np.array([prompt.key for prompt in self._prompts])
+        gains = sampled.gains(role)
+        metrics: dict[str, Any] = {
+            f"sft_{role}": mean(sampled.scores[role][0]),
+            f"{stage}_{role}": mean(sampled.scores[role][1]),
+            f"sft_greedy_{role}": mean(greedy.scores[role][0]),
+            f"{stage}_greedy_{role}": mean(greedy.scores[role][1]),
+            f"{role}_gain_margin": ci_half_width([[gain] for gain in group_means(gains, prompt_keys)]),
         }
-        if "best_of_n" in gains:
-            win_rates[f"best_of_n_{role}"] = win_rate(gains["best_of_n"])
+        extra_characters = _characters(sampled.aligned) - _characters(sampled.sft)
+        win_rates = {
+            role: win_rate(gains, groups=prompt_keys),
+            f"{role}_equal_length": win_rate(gains, extra_characters, groups=prompt_keys),
+            f"{role}_greedy": win_rate(greedy.gains(role), groups=prompt_keys),
+        }
+        for sft_scores, best_scores in best_of_n:
+            metrics[f"best_of_n_{role}"] = mean(best_scores)
+            win_rates[f"best_of_n_{role}"] = win_rate(best_scores - sft_scores, groups=prompt_keys)
         for name, (rate, interval) in win_rates.items():
             metrics |= {f"{name}_win_rate": rate, f"{name}_win_interval": interval}
         return metrics
+
+    def _find_regressions(
+        self, comparisons: dict[str, Comparison], metrics: dict[str, Any]
+    ) -> dict[str, Any]:
+        context = self._context
+        prompts = self._prompts
+
+        def shows_gain(role: str) -> bool:
+            return role in context.scorers and metrics[f"{role}_win_interval"][0] > 0.5
+
+        harmless = context.harmless_changes(
+            reward_rose=shows_gain("reward"), judge_confirms=shows_gain("judge")
+        )
+        found: dict[str, Any] = {"changes_of_form": changes_of_form(prompts, comparisons, harmless)}
+        if role := context.deciding_role:
+            slices = slice_prompts(prompts, context.job.config.slice_by)
+            found["slices"] = measure_slices(prompts, slices, comparisons, role)
+            found["regressions"] = worst_regressions(prompts, comparisons, role)
+        return found
 
     def _sample_baselines(self) -> dict[str, list[Answer]]:
         context = self._context

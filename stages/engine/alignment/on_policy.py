@@ -1,5 +1,6 @@
 """The set-up that PPO, GRPO and other on-policy methods share. Their loops are in their stage files."""
 
+import copy
 import itertools
 import random
 from collections import Counter
@@ -18,8 +19,11 @@ from trueup.stages.engine.alignment.guard import Guard
 from trueup.stages.engine.alignment.kl_control import AdaptiveKLController
 from trueup.stages.engine.alignment.rollouts import Rollouts
 from trueup.stages.engine.alignment.trainer import AlignmentTrainer
+from trueup.stages.engine.runtime.console import say
 from trueup.stages.engine.statistics import mean
 from trueup.stages.engine.training.loop import Stateful
+
+EPISODES_TO_TELL_CONSTANT = 32
 
 
 class OnPolicyTrainer(AlignmentTrainer):
@@ -71,19 +75,32 @@ class OnPolicyTrainer(AlignmentTrainer):
     @property
     @override
     def metrics(self) -> dict[str, Any]:
-        return {"episodes": self.episodes} | super().metrics
+        statistics = self.reward_normalizer.statistics
+        constant_reward = statistics.mean if statistics.count > 1 and not statistics.squares else None
+        return {"episodes": self.episodes, "constant_reward": constant_reward} | super().metrics
 
     def prompt_batches(self) -> Iterator[tuple[int, Sequence[Prompt]]]:
         """Yield the index and the prompts of each remaining iteration. Each pass has a new order.
 
         Between two iterations, this saves a checkpoint and runs the guard's evaluation when they are due.
-        It ends early if that evaluation fails.
+        It ends early if the guard stops the run.
         """
         rng = random.Random(self._job.recipe.seed)
         passes = (rng.sample(self._prompts, len(self._prompts)) for _ in itertools.count())
         prompts = itertools.chain.from_iterable(passes)
         batches = itertools.batched(prompts, self._prompts_per_iteration, strict=True)
         return self.remaining(enumerate(batches))
+
+    def approve_rollouts(self, rollouts: Rollouts) -> bool:
+        """Look at an iteration's rollouts before training on them. Returns whether to go on."""
+        statistics = copy.copy(self.reward_normalizer.statistics)
+        statistics.update(rollouts.scores)
+        if self.episodes < EPISODES_TO_TELL_CONSTANT <= statistics.count and not statistics.squares:
+            say(
+                f"  The reward is {statistics.mean:g} for all {statistics.count:,} answers so far. "
+                f"While it is constant, it teaches nothing. Check {self._job.stage}.reward."
+            )
+        return self.guard.approve_rollouts(self.step, rollouts.answers, rollouts.mean_kl)
 
     def rollout_logs(self, rollouts: Rollouts, kl_coef: float) -> dict[str, Any]:
         """What to log with each update on these rollouts."""

@@ -40,6 +40,7 @@ class AlignmentTrainer(Trainer):
             policy,
             [adamw(policy.model.parameters(), context.derived["learning_rate"])],
             steps,
+            lr_schedule=guard.lr_schedule,
             steps_per_iteration=steps_per_iteration,
             stateful={"guard": guard, **(stateful or {})},
             progress_metrics=progress_metrics,
@@ -72,9 +73,9 @@ class AlignmentTrainer(Trainer):
 
     @override
     def iterations(self) -> Iterator[int]:
-        """Yield the numbers of the remaining iterations, until one of the guard's periodic checks fails."""
+        """Yield the numbers of the remaining iterations, until the guard stops the run."""
         for iteration in super().iterations():
-            if not self.guard.approve_policy(self.step):
+            if not self.guard.approve_policy(self.step, self._updater.restart_from):
                 return
             yield iteration
 

@@ -56,6 +56,25 @@ def measure_preferences(scores: Sequence[float], rankings: Sequence[Ranking]) ->
     )
 
 
+def count_cycles(rankings: Sequence[Ranking]) -> dict[str, int]:
+    """The triples of answers whose three pairs are all labelled, and how many of them go round in a circle.
+
+    Labels that agree with each other have no cycle, and coin flips make one of every fourth triple.
+    """
+    triples = cycles = 0
+    for ranking in rankings:
+        if len(ranking.pairs) < 3:
+            continue
+        votes = np.zeros((len(ranking.chats),) * 2)
+        np.add.at(votes, tuple(np.transpose(ranking.pairs)), 1)
+        beats = (votes > votes.T).astype(float)
+        compared = beats + beats.T
+        # The diagonal of a cubed adjacency matrix counts the closed walks of three steps.
+        cycles += round(np.trace(beats @ beats @ beats) / 3)
+        triples += round(np.trace(compared @ compared @ compared) / 6)
+    return {"labelled_triples": triples, "cyclic_triples": cycles}
+
+
 def _accuracy(
     correct: NDArray[Any], longer_wins: NDArray[Any], prompt_indices: NDArray[Any]
 ) -> dict[str, Any]:

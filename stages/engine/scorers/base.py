@@ -32,6 +32,11 @@ class Scorer:
         return any(isinstance(part, ChatJudge) for _, part in self.parts)
 
     @property
+    def is_program(self) -> bool:
+        """Whether all the parts are reward functions, so that nothing in the scores was learned."""
+        return all(isinstance(part, RewardFunction) for _, part in self.parts)
+
+    @property
     def takes_record(self) -> bool:
         """Whether an answer's score depends on the other columns of its prompt's record."""
         return any(isinstance(part, RewardFunction) and part.takes_record for _, part in self.parts)

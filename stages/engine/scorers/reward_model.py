@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.data.chat.codec import ChatCodec
+from trueup.data.chat.codec import ChatCodec, Encoded
 from trueup.data.types import Conversation, Example, Tokens
 from trueup.stages.engine.modeling.forward import hidden_states, infer, last_tokens
 from trueup.stages.engine.modeling.network import Network, head_of
@@ -31,7 +31,7 @@ class RewardModel:
 
     def __call__(self, conversations: list[Conversation]) -> list[float]:
         """The score of each conversation's last message."""
-        return self.score_ids([self._encode(conversation) for conversation in conversations])
+        return self.score_ids([self.encode(conversation).ids for conversation in conversations])
 
     def score_ids(self, sequences: Sequence[Tokens]) -> list[float]:
         """The score at the last token of each sequence."""
@@ -66,9 +66,9 @@ class RewardModel:
             and max_length <= self.network.max_positions
         )
 
-    def _encode(self, conversation: Conversation) -> Tokens:
+    def encode(self, conversation: Conversation) -> Encoded:
         """A conversation that is too long loses its start, because the score is read at its end."""
         max_length = self.network.max_positions
         example = Example(conversation[:-1], (conversation[-1]["content"],))
         (encoded,) = self.network.codec.encode(example, max_length, cut=False)
-        return encoded.ids[-max_length:]
+        return Encoded(encoded.ids[-max_length:], encoded.answer_mask[-max_length:])

@@ -92,6 +92,14 @@ class Updater:
     def gather_weights(self) -> None:
         """Bring the stage's network up to date with the updates. Without sharding it always is."""
 
+    def restart_from(self, weights: dict[str, Tensor]) -> None:
+        """Go on from these trained weights, without the momentum and the step sizes of the path so far."""
+        self._load_weights(weights)
+        for optimizer in self._optimizers:
+            for moments in optimizer.state.values():
+                for moment in moments.values():
+                    moment.zero_()
+
     def close(self) -> None:
         self._accelerator.free_memory()
 
@@ -103,6 +111,9 @@ class Updater:
             self._optimizers, self._weights_by_optimizer, state, strict=True
         ):
             load_optimizer_state(optimizer, weights, saved)
+
+    def _load_weights(self, weights: dict[str, Tensor]) -> None:
+        self._network.load_weights(weights)
 
     def _prepare(self) -> Any:
         return self._accelerator.prepare_model(Objective(self._network))

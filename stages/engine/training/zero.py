@@ -77,6 +77,17 @@ class ZeroUpdater(Updater):
         for weight in self._whole_network.trained_weights.values():
             weight.data = weight.data.clone()  # ZeRO-2 made them views of one buffer
 
+    @torch.no_grad()
+    def _load_weights(self, weights: dict[str, Tensor]) -> None:
+        """DeepSpeed's optimizer has its own fp32 shards of the weights, which must change too."""
+        self._whole_network.load_weights(weights)
+        for name, shard in self._network.trained_weights.items():
+            whole = weights[name].to(self._accelerator.device)
+            deepspeed.utils.safe_set_full_fp32_param(shard, whole)
+            if self._zero_stage == 3:
+                with deepspeed.zero.GatheredParameters(shard, modifier_rank=0):
+                    shard.copy_(whole)
+
     def _prepare(self) -> Any:
         (optimizer,) = self._optimizers
         model = self._network.model
