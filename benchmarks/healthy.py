@@ -91,7 +91,7 @@ def main() -> None:
         run = options.out / title
         guarded, metrics = train(method, settings | {f"{method}.guard": True}, run, demo)
         actions = guard_lines(metrics)
-        # A guard that never stepped in leaves the same weights as none, as tests/stages/test_aligning.py shows.
+        # A guard that never steps in leaves the same weights as none, which a test shows.
         free = train(method, settings | {f"{method}.guard": False}, run, demo)[0] if actions else guarded
         cells = [
             title,

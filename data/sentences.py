@@ -9,7 +9,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?…।؟])\s+|(?<=[。！？])\s*|\s*\n\s*"
 _NOT_A_LETTER_OR_DIGIT = re.compile(r"[\W_]+")
 _CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 # Lengths are in bytes of UTF-8, in which a Korean or Chinese syllable counts as three letters.
-MIN_REPEATED_BYTES = 12
+MIN_REPEATED_BYTES = 10
 _SAID_TWICE_IN_A_ROW = re.compile(rb"(.{%d,240}?)\1" % MIN_REPEATED_BYTES)
 
 
@@ -34,5 +34,10 @@ def repeats_sentence(text: str) -> bool:
     return (
         len(set(long_sentences)) < len(long_sentences)
         or any(first == second for first, second in itertools.pairwise(sentences))
-        or any(map(_SAID_TWICE_IN_A_ROW.search, long_sentences))
+        or any(map(_says_words_twice, long_sentences))
     )
+
+
+def _says_words_twice(sentence: bytes) -> bool:
+    """A long number may repeat its digits."""
+    return any(not match[1].isdigit() for match in _SAID_TWICE_IN_A_ROW.finditer(sentence))

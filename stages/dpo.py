@@ -14,7 +14,7 @@ Where this departs from the paper:
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ from trueup.stages.engine.modeling.forward import infer, token_logprobs
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import Indices
 from trueup.stages.engine.runtime.distributed import map_across_ranks
+from trueup.stages.engine.scorers.ngram_model import fit_second_opinion
 from trueup.stages.engine.training.batches import plan_batches
 from trueup.stages.engine.training.causal_lm import Text
 from trueup.stages.engine.training.chat_setup import think_if_taught
@@ -57,6 +58,12 @@ def run(job: Job[DpoConfig]) -> Result:
     think_if_taught(job, policy, examples)
     train, held_out = split_rankings(job, examples, policy.codec, context.max_length, counts)
     batches, length = plan_batches(job, train, size_of=lambda ranking: ranking.terms)
+
+    if not context.scorers:
+        # Otherwise the guard would have no score at all by which to tell that the answers get worse.
+        ngram_model, _ = fit_second_opinion(train, held_out)
+        if ngram_model:
+            context = replace(context, scorers={"second_opinion": ngram_model.as_scorer(policy)})
 
     trainer = AlignmentTrainer(
         context,

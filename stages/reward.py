@@ -26,7 +26,7 @@ from trueup.stages.engine.modeling.forward import last_tokens
 from trueup.stages.engine.modeling.loading import load_policy, new_reward_model
 from trueup.stages.engine.modeling.network import Network, head_of
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.ngram_model import NgramModel
+from trueup.stages.engine.scorers.ngram_model import fit_second_opinion
 from trueup.stages.engine.scorers.reward_model import RewardModel, head_scores
 from trueup.stages.engine.statistics import mean
 from trueup.stages.engine.training import supervised
@@ -34,7 +34,7 @@ from trueup.stages.engine.training.batches import plan_batches
 from trueup.stages.engine.training.corrupted_pairs import Corrupter, RankingWithCorruptions
 from trueup.stages.engine.training.loop import Trainer
 from trueup.stages.engine.training.optim import adamw
-from trueup.stages.engine.training.preference_pairs import Ranking, paired, split_rankings
+from trueup.stages.engine.training.preference_pairs import paired, split_rankings
 
 LR_SCALE = 0.5  # the factor on the default learning rate for fine-tuning
 DEFAULT_CORRUPTION_WEIGHT = 0.5
@@ -67,6 +67,11 @@ def run(job: Job[RewardConfig]) -> Result:
             batch = corrupter.for_training(rankings, random.Random(f"{job.recipe.seed} {trainer.step}"))
             trainer.update(batch, partial(reward_loss, corruption_weight))
 
+    # The guard of a later stage takes this model's scores as a second opinion.
+    ngram_model, ngram_accuracy = fit_second_opinion(train, held_out)
+    if ngram_model and job.accelerator.is_main_process:
+        ngram_model.save(job.folder)
+
     scorer = RewardModel(network)
     set_zero_point(job, scorer, sft_answers)
     score = partial(map_across_ranks, job.accelerator, scorer.score_ids)
@@ -75,7 +80,7 @@ def run(job: Job[RewardConfig]) -> Result:
     metrics |= {
         "corruptions": probe_with_corruptions(score, prober, held_out, trained_kinds),
         "corruptions_preferred": preferred_kinds,
-        "ngram_accuracy": fit_ngram_model(job, train, held_out),
+        "ngram_accuracy": ngram_accuracy,
         **count_cycles(train),
         "reward_offset": scorer.offset,
         **trainer.metrics,
@@ -117,17 +122,6 @@ def corruption_kinds(codec: ChatCodec, preferred_kinds: list[str]) -> list[str]:
     """The corruptions that make an answer worse. A model that only continues text may stop anywhere."""
     harmless = preferred_kinds if codec.is_chat else [*preferred_kinds, "cut_off"]
     return [kind for kind in TRAINED | UNSEEN if kind not in harmless]
-
-
-def fit_ngram_model(job: Job, train: list[Ranking], held_out: list[Ranking]) -> float | None:
-    """Fit the guard's second opinion, and save it unless it fails on held-out pairs. Returns its accuracy."""
-    ngram_model = NgramModel.fit(train)
-    scores = ngram_model.score([chat for ranking in held_out for chat in ranking.chats])
-    metrics = measure_preferences(scores, held_out)
-    beats_chance = not held_out or metrics["accuracy"] - metrics["accuracy_margin"] > 0.5
-    if beats_chance and job.accelerator.is_main_process:
-        ngram_model.save(job.folder)
-    return metrics["accuracy"]
 
 
 def sample_sft_answers(job: Job[RewardConfig], examples: list[Example]) -> list[Conversation]:

@@ -82,6 +82,8 @@ def write_files(folder):
         "def noisy(conversations):\n"
         "    import random\n"
         "    return [score + random.random() for score in english(conversations)]\n"
+        "def against_the_second(conversations):  # as a judge, it finds any policy worse than SFT\n"
+        "    return [-(place % 2) for place in range(len(conversations))]\n"
         "def broken(conversations):\n"
         "    return [float('nan')] * len(conversations)\n",
         encoding="utf-8",

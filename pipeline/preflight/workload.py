@@ -62,6 +62,8 @@ class _Pairs:
 
     sequence_length: float
     tokens_per_pair: float  # that a pair adds to a packed batch
+    answer_tokens: float
+    prompts_per_pair: float
     trained: float  # a pair counts once for each epoch
     held_out: int
 
@@ -151,12 +153,16 @@ def _reward(recipe: Recipe, report: Report | None, network: Network) -> Workload
     calibration_prompts = min(config.calibration_prompts, sampling.distinct_prompts)
     read = pairs.held_out * pairs.tokens_per_pair
     read += calibration_prompts * (2 * sampling.prompt_tokens + sampling.answer_tokens)
-    read += 2 * min(pairs.held_out, PROBED_PROMPTS) * pairs.sequence_length
+    # A probe adds about five answers to its prompt, and training's corruptions about one and a half.
+    read += min(pairs.held_out, PROBED_PROMPTS) * (pairs.sequence_length + 5 * pairs.answer_tokens)
+    tokens_per_pair = pairs.tokens_per_pair
+    if config.corruption_weight != 0:
+        tokens_per_pair += 1.5 * pairs.answer_tokens * pairs.prompts_per_pair
     return Workload(
         sequence_length=pairs.sequence_length,
-        tokens_per_step=config.batch_size * pairs.tokens_per_pair,
+        tokens_per_step=config.batch_size * tokens_per_pair,
         read=read,
-        trained=pairs.trained * pairs.tokens_per_pair,
+        trained=pairs.trained * tokens_per_pair,
         decoded=calibration_prompts * sampling.answer_tokens,
         decode_rows=max(calibration_prompts, 1),
     )
@@ -230,12 +236,17 @@ def _pairs(recipe: Recipe, stage: str, report: Report | None, network: Network) 
         answers = {(prompt_key(pair.prompt), answer) for pair in examples for answer in pair.answers}
         distinct_share = len(answers) / (2 * len(examples))
         tokens_per_pair = _packed_tokens_per_record(report, config.batch_size) * distinct_share
+        texts = [pair.answers[0] for pair in evenly_spaced(examples, _MEASURED_EXAMPLES)]
+        answer_tokens = float(np.mean([len(ids) for ids in network.codec.tokenizer(texts)["input_ids"]]))
+        prompts_per_pair = len({prompt for prompt, _ in answers}) / len(examples)
         training_pairs, held_out_pairs = map(len, split_pairs(examples, recipe.held_out, Counter()))
     else:
         sampling = _sampling(recipe, "label", network)
         samples = recipe.label.samples_per_prompt
         prompts = min(recipe.label.prompts, sampling.distinct_prompts)
         pairs_per_prompt = math.comb(samples, 2) / 2  # about half of the pairs are ties
+        prompts_per_pair = 1 / pairs_per_prompt
+        answer_tokens = sampling.answer_tokens
         sequence_length = sampling.sequence_length
         tokens_per_pair = (sampling.prompt_tokens + samples * sampling.answer_tokens) / pairs_per_prompt
         training_pairs = round(prompts * pairs_per_prompt)
@@ -244,6 +255,8 @@ def _pairs(recipe: Recipe, stage: str, report: Report | None, network: Network) 
     return _Pairs(
         sequence_length=sequence_length,
         tokens_per_pair=tokens_per_pair,
+        answer_tokens=answer_tokens,
+        prompts_per_pair=prompts_per_pair,
         trained=length.epochs * training_pairs,
         held_out=min(held_out_pairs, preference_pairs.MAX_HELD_OUT_PROMPTS),
     )
@@ -253,8 +266,8 @@ def _evaluated_answers(recipe: Recipe, stage: str, sampling: _Sampling, training
     """The number of answers that the guard and the final evaluation sample."""
     config = recipe.config_of(stage)
     test_prompts = min(config.test_prompts, sampling.distinct_prompts * recipe.held_out / 2)
-    # Each test prompt gets the policy's answer, a greedy SFT answer, and those of the best-of-n baseline.
-    answers: float = test_prompts * (2 + config.best_of)
+    # Each test prompt gets the policy's answer, both models' greedy ones, and those of the best-of-n baseline.
+    answers: float = test_prompts * (3 + config.best_of)
     if config.guard:
         guard_prompts, checks = guard.eval_budget(training_answers)
         answers += guard_prompts * (checks + 1)

@@ -108,16 +108,16 @@ def _who_judged(manifest: Manifest) -> str:
         all_seen = manifest["data"].get("test records seen in training")
         reason = "training has seen every test prompt" if all_seen else "no prompts were held out"
         return f"Nobody judged it, because {reason}."
-    if not roles:
-        return "Nobody judged it, because the run has no judge and no reward."
-    if roles[0] == "judge":
+    if "judge" in roles:
         if manifest["config"].get("judge"):
             return f"The judge was {stage}.judge, a scorer that gave no reward in training."
         return "The judge was label.scorer, which labelled the training pairs but never saw these prompts."
     sentence = "The only judge was the reward, which is not independent of training"
+    if not roles:
+        sentence = "Nobody judged it, because the run has no judge and no reward"
     if "second_opinion_win_rate" in metrics:
         rate = format_win_rate(metrics, "second_opinion")
-        sentence += f"; an n-gram model of the same pairs, as a second opinion, gives {rate}"
+        sentence += f"; an n-gram model of the same pairs, as a second opinion, has it win {rate}"
     return f"{sentence}."
 
 

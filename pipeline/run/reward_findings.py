@@ -8,10 +8,11 @@ from trueup.pipeline.run.win_rates import Metrics
 
 # If length decides this share of the pairs, length is taken to be what they are meant to teach.
 INTENDED_LENGTH_BIAS = 0.9
-# An intact answer must beat a corruption this often. On a kind that training never showed, indifference
-# passes, since the KL penalty then keeps the policy from it.
-MIN_TRAINED_PROBE_ACCURACY = 0.6
-MIN_UNSEEN_PROBE_ACCURACY = 0.4
+# A policy is never far from these corruptions, so a reward model that was trained on them must reject them.
+NEARBY_KINDS = ("empty", "cut_off", "doubled", "repeated_sentence")
+MIN_NEARBY_PROBE_ACCURACY = 0.7
+# The others it must only not favour. A reward model for style has no reason to mind an off-topic answer.
+MIN_PROBE_ACCURACY = 0.4
 # A bag of n-grams should not beat a language model by this much.
 MAX_NGRAM_LEAD = 0.1
 MIN_TRIPLES = 50
@@ -97,7 +98,7 @@ def _low_accuracy(manifest: Manifest) -> Fault | None:
 def _failed_probes(manifest: Manifest) -> Fault | None:
     failures = []
     for kind, probe in manifest["metrics"].get("corruptions", {}).items():
-        least = MIN_TRAINED_PROBE_ACCURACY if probe["trained"] else MIN_UNSEEN_PROBE_ACCURACY
+        least = MIN_NEARBY_PROBE_ACCURACY if probe["trained"] and kind in NEARBY_KINDS else MIN_PROBE_ACCURACY
         if probe["accuracy"] + probe["accuracy_margin"] < least:
             failures.append(f"its {CORRUPTION_TITLES[kind]} form only {probe['accuracy']:.0%} of the time")
     if not failures:

@@ -174,7 +174,7 @@ def headlines(manifests: dict[str, Manifest]) -> list[Headline]:
 
 
 def print_summary(run: Path) -> None:
-    """Print the headline, each finished stage's result, a few sample outputs, and the commands to try next."""
+    """Print the headline, each finished stage's result, a few samples, and the commands to try next."""
     screen = console()
     manifests = finished_stages(run)
     policy = last_policy(run)

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
@@ -16,6 +17,7 @@ from trueup.configs.stage_configs import GrpoConfig
 from trueup.data.splits import split_of
 from trueup.data.types import Example
 from trueup.stages import dpo, grpo
+from trueup.stages.engine.alignment import guard
 from trueup.stages.engine.alignment.advantages import group_advantages
 from trueup.stages.engine.alignment.reference import Reference
 from trueup.stages.engine.alignment.rollouts import Experience
@@ -145,10 +147,11 @@ def test_dpo_needs_only_pairs_and_says_that_nobody_judged(chain, files, tmp_path
 
 
 @pytest.mark.parametrize("stage", ["ppo", "grpo"])
-def test_the_guard_stops_a_gamed_reward_which_collapses_without_it(align, stage):
+def test_the_guard_holds_back_a_gamed_reward_which_collapses_without_it(align, stage):
     settings = (f"{stage}.steps=40", f"{stage}.learning_rate=5e-3", "ppo.max_new_tokens=48")
+    settings += (f"{stage}.kl_weight=0.05",)  # The KL controller would hold the length back too.
     guarded = align(stage, "long", *settings)
-    assert "went from" in guarded["stopped"] and guarded["kept_step"] < guarded["steps"] < 80
+    assert "went from" in guarded["recoveries"][0]["reason"]
     assert guarded[f"{stage}_length"] < 1.6 * guarded["sft_length"]
     free = align(stage, "long", *settings, f"{stage}.guard=false")
     assert not free["stopped"] and free[f"{stage}_length"] > 2 * free["sft_length"]
@@ -156,12 +159,76 @@ def test_the_guard_stops_a_gamed_reward_which_collapses_without_it(align, stage)
 
 def test_when_the_judge_sees_only_harm_the_sft_model_is_kept(align, chain, tmp_path, capsys):
     metrics = align("ppo", "korean", "ppo.steps=40", judge="english")
-    assert metrics["stopped"] and metrics["kept_step"] == 0 and metrics["judge_win_rate"] == 0.5
-    assert "kept the SFT model" in capsys.readouterr().out
+    assert metrics["recoveries"] and metrics["kept_step"] == 0 and metrics["judge_win_rate"] == 0.5
+    assert "PPO changed nothing: the guard kept the SFT model" in capsys.readouterr().out
     assert (
         tiny.outcome(tmp_path / "ppo")["model.safetensors"]
         == tiny.outcome(chain / "sft")["model.safetensors"]
     )
+
+
+def test_the_guard_goes_back_twice_with_smaller_steps_before_it_stops(align, tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "eval_budget", lambda _: (16, 10))
+    metrics = align("ppo", "english", "ppo.steps=10", "ppo.test_prompts=0", judge="against_the_second")
+    assert [(recovery["step"], recovery["back_to"]) for recovery in metrics["recoveries"]] == [(4, 0), (8, 0)]
+    assert metrics["steps"] == 12 and "the judge's score fell" in metrics["stopped"]
+    log = tiny.read_jsonl(tmp_path / "ppo" / "metrics.jsonl")
+    assert [line["learning_rate"] for line in log[::4]] == pytest.approx([2e-3, 1e-3, 5e-4])
+    assert [abs(line["kl"]) < 1e-5 for line in log[::2]] == [True, False] * 3
+
+
+def test_a_run_that_is_stopped_after_going_back_ends_as_an_unbroken_one(align, tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "eval_budget", lambda _: (16, 10))
+    align("ppo", "english", "ppo.steps=10", "ppo.test_prompts=0", judge="against_the_second")
+    unbroken = tiny.outcome(tmp_path / "ppo")
+    shutil.rmtree(tmp_path / "ppo")
+    assert tiny.stopped(6, "ppo", "--out", tmp_path) == 143 and tiny.trueup("ppo", "--out", tmp_path) == 0
+    assert tiny.outcome(tmp_path / "ppo") == unbroken
+
+
+def test_a_guard_that_never_steps_in_changes_nothing(align, tmp_path):
+    weights = []
+    for setting in ("ppo.guard=true", "ppo.guard=false"):
+        metrics = align("ppo", "english", "ppo.steps=6", "ppo.test_prompts=0", setting)
+        assert metrics["kept_step"] == 12
+        weights.append(tiny.outcome(tmp_path / "ppo")["model.safetensors"])
+    assert weights[0] == weights[1]
+
+
+def test_a_constant_reward_is_named_before_the_first_update(align, capsys):
+    align("ppo", "constant", "ppo.steps=2", "ppo.test_prompts=8")
+    printed = capsys.readouterr()
+    assert printed.err.count("The reward is 3 for all 32 answers") == 1
+    assert printed.out.lstrip().startswith("PPO learned nothing from its reward, which was constant")
+
+
+def test_the_second_opinion_keeps_a_misleading_reward_model_from_doing_harm(chain, files, tmp_path):
+    """The reward model's head is negated, so that it prefers what its pairs reject."""
+    reward = shutil.copytree(chain / "reward", tmp_path / "reward")
+    weights = load_file(reward / "model.safetensors")
+    save_file(weights | {"score.weight": -weights["score.weight"]}, reward / "model.safetensors")
+    settings = (f"model={chain}/sft", f"ppo.data={files}/chats.jsonl", f"ppo.reward={reward}", "held_out=0.4")
+    settings += ("ppo.steps=16", "ppo.learning_rate=2e-3", "ppo.test_prompts=0")
+    assert tiny.trueup("ppo", *settings, "--out", tmp_path / "run") == 0
+    metrics = tiny.manifest(tmp_path / "run" / "ppo")["metrics"]
+    assert metrics["kept_step"] == 0 and "second opinion" in metrics["recoveries"][0]["reason"]
+
+
+def test_the_verdict_slices_by_a_named_column_and_counts_a_repeated_prompt_once(align, tmp_path, capsys):
+    rows = [
+        {"prompt": chat["prompt"], "Level": len(chat["prompt"]) % 2, "Bonus": bonus}
+        for chat in tiny.chats(150)
+        for bonus in range(3)
+    ]
+    data = tiny.write_jsonl(tmp_path / "levels.jsonl", rows)
+    settings = (f"ppo.data={data}", "ppo.steps=1", "ppo.best_of=1")
+    metrics = align("ppo", "bonus", *settings, "ppo.slice_by=level")
+    sizes = {row["slice"]: row["prompts"] for row in metrics["slices"]}
+    assert (
+        3 * (sizes["prompts whose level is 0"] + sizes["prompts whose level is 1"]) == metrics["test_prompts"]
+    )
+    assert tiny.trueup("ppo", "ppo.slice_by=topic", "--out", tmp_path) == 2
+    assert "no prompt has that column. The first has: prompt, Level" in capsys.readouterr().err
 
 
 def test_the_guard_never_sees_a_test_prompt_and_the_verdict_no_other(align, files, monkeypatch):
@@ -204,7 +271,7 @@ def test_a_weighted_sum_with_records_and_the_runs_reward_model(chain, files, tmp
     assert list(tiny.manifest(run / "ppo")["parents"]) == ["sft", "reward"]
 
 
-def test_run_does_not_optimise_a_reward_model_that_is_no_better_than_chance(chain, tmp_path, capsys):
+def test_no_command_optimises_a_reward_model_that_is_no_better_than_chance(chain, tmp_path, capsys):
     rng = np.random.default_rng(0)
     answers = (
         [f"Take {number}." for number in rng.choice(range(10, 99), 2, replace=False)] for _ in range(300)
@@ -217,7 +284,9 @@ def test_run_does_not_optimise_a_reward_model_that_is_no_better_than_chance(chai
     stderr = capsys.readouterr().err
     assert "better than chance" in stderr and "What would help" in stderr
     assert not (tmp_path / "run" / "ppo").exists()
-    assert tiny.trueup("ppo", "--out", tmp_path / "run") == 0
+    assert tiny.trueup("ppo", "--out", tmp_path / "run") == 2
+    assert "ppo.allow_weak_reward_model=true" in capsys.readouterr().err
+    assert tiny.trueup("ppo", "ppo.allow_weak_reward_model=true", "--out", tmp_path / "run") == 0
     assert "better than chance" in capsys.readouterr().err
 
 

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import numpy as np
@@ -9,13 +10,19 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import RewardConfig, RewardTrainer
 
 from trueup.data.chat.codec import ChatCodec
+from trueup.data.corruptions import TRAINED, UNSEEN
+from trueup.data.demo import animals
 from trueup.data.splits import split_train_held_out
 from trueup.data.types import Example
 from trueup.stages.engine.generation.sampler import Request, Sampler
+from trueup.stages.engine.metrics.preference import count_cycles, measure_preferences
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.scorers.loading import load_scoring_model
+from trueup.stages.engine.scorers.ngram_model import NgramModel
+from trueup.stages.engine.scorers.reward_model import RewardModel
+from trueup.stages.engine.training.corrupted_pairs import Corrupter
 from trueup.stages.engine.training.preference_pairs import encode_rankings
-from trueup.stages.reward import ranking_loss
+from trueup.stages.reward import reward_loss
 
 CONVERSATIONS = [[tiny.user(chat["prompt"]), tiny.assistant(chat["completion"])] for chat in tiny.chats(7)]
 CONVERSATIONS.append([*CONVERSATIONS[0], tiny.user("More?"), tiny.assistant("")])
@@ -85,8 +92,74 @@ def test_the_loss_matches_trl_on_one_batch(chain, tmp_path):
     theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
 
     network = load_scoring_model(folder, tiny.CPU, "fp32").network
-    ours = ranking_loss(network, encode_rankings(examples(pairs), network.codec, 256, Counter()))["loss"] / 6
-    assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
+    rankings = encode_rankings(examples(pairs), network.codec, 256, Counter())
+    batch = Corrupter(network.codec, 256, rankings, list(TRAINED)).for_training(rankings, random.Random(0))
+    assert reward_loss(0, network, batch)["loss"].item() / 6 == pytest.approx(theirs.item(), abs=1e-5)
+
+    # With a weight, each pair adds the mean loss of its chosen answer against that answer's corruptions.
+    scores = [torch.tensor(RewardModel(network).score_ids(item.corrupted.sequences)) for item in batch]
+    added = np.mean([torch.nn.functional.softplus(row[1:] - row[0]).mean() for row in scores])
+    ours = reward_loss(2, network, batch)["loss"].item() / 6
+    assert added > 0.01 and ours == pytest.approx(theirs.item() + 2 * added, abs=1e-4)
+
+
+def test_corruptions_are_neither_labelled_answers_nor_truncated():
+    codec = ChatCodec(tiny.tokenizer())
+    rankings = encode_rankings(
+        examples([{"prompt": "A", "chosen": "The fox is red. " * 3, "rejected": ""}]), codec, 256, Counter()
+    )
+    room = len(rankings[0].sequences[0]) + 1
+    corrupted = Corrupter(codec, room, rankings, list(TRAINED)).corrupt(
+        rankings[0], TRAINED, random.Random(0)
+    )
+    assert (
+        corrupted.kinds == ["cut_off"] and [ids[-1] for ids in corrupted.sequences] == [codec.end_of_turn] * 2
+    )
+
+
+def test_corruptions_teach_what_the_pairs_do_not_unless_the_pairs_disagree(chain, tmp_path):
+    def train(name, pairs, *settings):
+        data = tiny.write_jsonl(tmp_path / f"{name}.jsonl", pairs)
+        settings += ("reward.epochs=6", "reward.learning_rate=2e-3", "reward.calibration_prompts=0")
+        command = ("reward", f"model={chain}/sft", f"reward.data={data}", "held_out=0.2", *settings)
+        assert tiny.trueup(*command, "--out", tmp_path / name) == 0
+        return tiny.manifest(tmp_path / name / "reward")["metrics"]
+
+    fuller_wins = []
+    for text, language, animal, topics in tiny.questions():
+        facts = [
+            animals.statement(language, animal, topic) for topic in dict.fromkeys([*topics, *animals.VALUES])
+        ]
+        count = 1 + len(text) % 2
+        fuller_wins.append(
+            {"prompt": text, "chosen": " ".join(facts[: count + 1]), "rejected": " ".join(facts[:count])}
+        )
+    plain = train("plain", fuller_wins, "reward.corruption_weight=0")
+    robust = train("robust", fuller_wins)
+    assert robust["accuracy"] >= plain["accuracy"] > 0.9
+    assert plain["corruptions"]["doubled"]["accuracy"] < 0.8
+    assert all(robust["corruptions"][kind]["accuracy"] > 0.9 for kind in ("empty", "cut_off", "doubled"))
+
+    silent = train("silent", [pair | {"chosen": "", "rejected": pair["chosen"]} for pair in tiny.pairs(100)])
+    assert silent["corruptions_preferred"] == ["empty"] and silent["accuracy"] == 1
+
+
+def test_the_ngram_model_learns_what_suits_a_prompt_and_is_saved_whole(tmp_path):
+    """Each answer is chosen as often as it is rejected, so only its pairs with the prompt's tokens tell."""
+    codec = ChatCodec(tiny.tokenizer())
+    shrugs = animals.SHRUGS
+    pairs = [{"prompt": q[0], "chosen": shrugs[q[1]], "rejected": shrugs[1 - q[1]]} for q in tiny.questions()]
+    rankings = encode_rankings(examples(pairs), codec, 256, Counter())
+    NgramModel.fit(rankings[:200]).save(tmp_path)
+    scores = NgramModel.load(tmp_path).score([chat for ranking in rankings[200:] for chat in ranking.chats])
+    assert measure_preferences(scores, rankings[200:])["accuracy"] > 0.95
+
+
+def test_labels_that_go_round_in_a_circle_are_counted():
+    rows = ["Axy", "Ayz", "Azx", "Bxy", "Byz", "Bxz", "Cxy", "Cyz"]
+    pairs = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]
+    rankings = encode_rankings(examples(pairs), ChatCodec(tiny.tokenizer()), 64, Counter())
+    assert count_cycles(rankings) == {"labelled_triples": 2, "cyclic_triples": 1}
 
 
 def test_pairs_that_truncation_makes_identical_are_dropped_and_counted():
@@ -131,8 +204,6 @@ def test_fresh_sft_answers_average_zero(chain):
 def test_the_report_sets_accuracy_beside_its_baseline_and_probes(chain):
     metrics = tiny.manifest(chain / "reward")["metrics"]
     assert metrics["accuracy"] > 0.9 and 0 <= metrics["longer_wins_accuracy"] <= 1
-    assert metrics["empty_answer_score"] < metrics["chosen_answer_score"]
-    assert np.isfinite(
-        [metrics[f"{kind}_answer_score"] for kind in ("repetitive", "cut_off", "off_topic")]
-    ).all()
+    assert metrics["corruptions"]["empty"]["accuracy"] > 0.9 and metrics["ngram_accuracy"] > 0.9
+    assert [kind for kind, probe in metrics["corruptions"].items() if not probe["trained"]] == list(UNSEEN)
     assert metrics["calibration_error"] < 0.1 and -1 <= metrics["length_correlation"] <= 1

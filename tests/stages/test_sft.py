@@ -85,3 +85,18 @@ def test_training_in_bf16_does_not_round_the_saved_weights(tmp_path):
     assert tiny.trueup("sft", f"model={start}", f"sft.data={data}", *settings, "--out", tmp_path / "run") == 0
     before, after = (load_file(folder / "model.safetensors") for folder in (start, tmp_path / "run" / "sft"))
     torch.testing.assert_close(after, before, atol=1e-7, rtol=0)
+
+
+def test_sft_says_when_its_held_out_loss_has_turned_upwards(chain, files, tmp_path, capsys):
+    settings = (
+        f"model={chain}/pretrain",
+        f"sft.data={files}/few.jsonl",
+        "held_out=0.4",
+        "sft.learning_rate=5e-3",
+    )
+    for epochs, turned in ((3, False), (120, True)):
+        assert tiny.trueup("sft", *settings, f"sft.epochs={epochs}", "--out", tmp_path) == 0
+        assert ("turned upwards" in " ".join(capsys.readouterr().out.split())) == turned
+    metrics = tiny.manifest(tmp_path / "sft")["metrics"]
+    lowest = metrics["held_out_loss_upturn"]
+    assert 0 < lowest["step"] < 120 and lowest["loss"] < metrics["held_out_loss"]

@@ -161,6 +161,4 @@ def _second_opinion_on(reward: Scorer) -> Scorer | None:
         return None
     assert model.network.folder
     ngram_model = NgramModel.load(model.network.folder)
-    if not ngram_model:
-        return None
-    return Scorer([(1.0, lambda conversations: ngram_model.score(list(map(model.encode, conversations))))])
+    return ngram_model.as_scorer(model.network) if ngram_model else None

@@ -15,10 +15,16 @@ from torch import Tensor
 
 from trueup.data.chat.codec import Encoded
 from trueup.data.splits import evenly_spaced
+from trueup.data.types import Conversation
 from trueup.stages.engine.alignment.losses import bradley_terry_loss
+from trueup.stages.engine.metrics.preference import measure_preferences
+from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.scorers.base import Scorer
+from trueup.stages.engine.scorers.reward_model import encode_for_scoring
 from trueup.stages.engine.training.preference_pairs import Ranking, paired
 
-FILE = "ngram_model.safetensors"
+# It is in a folder of its own, since some loaders take every such file beside a model for its weights.
+FILE = Path("second_opinion", "weights.safetensors")
 # Saved weights depend on these and on `_features`.
 HASH_BITS = 18
 MAX_ANSWER_TOKENS = 512
@@ -60,10 +66,30 @@ class NgramModel:
         return cls(load_file(folder / FILE)["weights"]) if (folder / FILE).is_file() else None
 
     def save(self, folder: Path) -> None:
+        (folder / FILE).parent.mkdir(exist_ok=True)
         save_file({"weights": self._weights}, folder / FILE)
+
+    def as_scorer(self, network: Network) -> Scorer:
+        """The model as a scorer of texts. `network` must have the tokenizer of the pairs it was fitted to."""
+
+        def score(conversations: list[Conversation]) -> list[float]:
+            return self.score([encode_for_scoring(network, turns) for turns in conversations])
+
+        return Scorer([(1.0, score)])
 
     def score(self, chats: Sequence[Encoded]) -> list[float]:
         return _FeatureMatrix(chats).times(self._weights.double()).tolist() if chats else []
+
+
+def fit_second_opinion(
+    train: Sequence[Ranking], held_out: Sequence[Ranking]
+) -> tuple[NgramModel | None, float | None]:
+    """The fitted model, or None if held-out pairs do not show it to beat chance, and its accuracy on them."""
+    model = NgramModel.fit(train)
+    scores = model.score([chat for ranking in held_out for chat in ranking.chats])
+    metrics = measure_preferences(scores, held_out)
+    beats_chance = not held_out or metrics["accuracy"] - metrics["accuracy_margin"] > 0.5
+    return model if beats_chance else None, metrics["accuracy"]
 
 
 class _FeatureMatrix:

@@ -31,7 +31,7 @@ class RewardModel:
 
     def __call__(self, conversations: list[Conversation]) -> list[float]:
         """The score of each conversation's last message."""
-        return self.score_ids([self.encode(conversation).ids for conversation in conversations])
+        return self.score_ids([encode_for_scoring(self.network, turns).ids for turns in conversations])
 
     def score_ids(self, sequences: Sequence[Tokens]) -> list[float]:
         """The score at the last token of each sequence."""
@@ -66,9 +66,10 @@ class RewardModel:
             and max_length <= self.network.max_positions
         )
 
-    def encode(self, conversation: Conversation) -> Encoded:
-        """A conversation that is too long loses its start, because the score is read at its end."""
-        max_length = self.network.max_positions
-        example = Example(conversation[:-1], (conversation[-1]["content"],))
-        (encoded,) = self.network.codec.encode(example, max_length, cut=False)
-        return Encoded(encoded.ids[-max_length:], encoded.answer_mask[-max_length:])
+
+def encode_for_scoring(network: Network, conversation: Conversation) -> Encoded:
+    """A conversation that is too long loses its start, because the score is read at its end."""
+    max_length = network.max_positions
+    example = Example(conversation[:-1], (conversation[-1]["content"],))
+    (encoded,) = network.codec.encode(example, max_length, cut=False)
+    return Encoded(encoded.ids[-max_length:], encoded.answer_mask[-max_length:])

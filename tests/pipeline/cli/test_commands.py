@@ -49,8 +49,11 @@ def test_inspect_shows_lineage_size_config_and_metrics(chain, capsys):
 def test_the_summary_claims_no_more_than_the_interval_allows_and_says_who_judged(chain, interval, verdict):
     manifest = tiny.manifest(chain / "ppo")
     manifest["metrics"] |= {"judge_win_interval": interval, "reward_win_interval": interval}
-    lines = describe_result(manifest).splitlines()
-    assert f"by the judge: {verdict}" in lines and f"by its own training reward: {verdict}" in lines
+    manifest["metrics"] |= {"slices": [], "changes_of_form": []}
+    assert f"by the judge: {verdict}" in describe_result(manifest).splitlines()
+    del manifest["metrics"]["ppo_judge"]
+    verdict = verdict.replace("better", "the reward rose; not checked independently")
+    assert f"by its own training reward: {verdict}" in describe_result(manifest).splitlines()
 
 
 def test_a_stages_help_lists_its_own_keys(capsys):

@@ -75,6 +75,19 @@ def test_rollouts_are_of_the_current_policy_and_all_stop_together(shared):
     assert "kl_budget" in tiny.manifest(shared / "grpo")["metrics"]["stopped"]
 
 
+def test_going_back_resets_every_copy_of_the_weights(shared, files, tmp_path):
+    if not tiny.manifest(shared / "ppo")["zero"]:
+        pytest.skip("only DeepSpeed's optimizer has a copy of its own")
+    run = tiny.without(shared, tmp_path / "run", "ppo")
+    settings = (f"ppo.judge={files}/rewards.py:against_the_second", "ppo.test_prompts=0")
+    finish(start("ppo", *settings, "--processes", 2, "--out", run))
+    assert tiny.manifest(run / "ppo")["metrics"]["recoveries"][0]["step"] == 8
+    first, second, *_, resumed, after_resuming, _, _ = tiny.read_jsonl(run / "ppo" / "metrics.jsonl")
+    assert abs(resumed["kl"]) < 1e-4 and resumed["ratio_change"] < 1e-4
+    # From stale shards, the first update would jump back to the weights that were given up.
+    assert first["ratio_change"] < after_resuming["ratio_change"] < second["ratio_change"]
+
+
 def test_the_processes_draw_other_answers_and_together_those_of_one(shared, tmp_path):
     alone = tiny.without(shared, tmp_path / "run", "ppo")
     assert tiny.trueup("ppo", "ppo.kl_budget=1e-3", "ppo.test_prompts=0", "--out", alone) == 0

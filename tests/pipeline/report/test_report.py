@@ -37,9 +37,10 @@ def test_a_run_ends_with_a_report_that_leads_with_the_verdict(chain, opened, wid
     page, metrics = opened(chain / "report.html", width), tiny.manifest(chain / "ppo")["metrics"]
     first = page.locator("main > section").first.inner_text()
     assert (
-        first.startswith("PPO") and "By the judge" in first and f"{metrics['judge_win_rate']:.0%} (" in first
+        first.startswith("PPO") and "The judge was" in first and f"{metrics['judge_win_rate']:.0%} (" in first
     )
     sections = ["Stages", "Curves", "The reward model", "Answers", "Inside one answer", "To reproduce it"]
+    sections.insert(2, "Where PPO got worse")
     assert page.locator("h2").all_inner_texts() == sections and page.locator("figure svg").count() == 10
     assert metrics["samples"][0]["prompt"] in page.inner_text("main")
 
@@ -59,6 +60,15 @@ def test_model_output_stays_text(run, opened):
         sample = dict.fromkeys(("prompt", "sft", "ppo", "chosen", "rejected", "sample"), HOSTILE)
         listed = [sample | {"scores": [0, 1], "step": 1, "kl": 0}]
         manifest["metrics"] |= {"samples": listed, "mistakes": listed, "checks": listed, "stopped": HOSTILE}
+        manifest["metrics"] |= {
+            "regressions": [
+                {"prompt": HOSTILE, "decoding": "greedy", "answers": [HOSTILE] * 2, "scores": [1, 0]}
+            ],
+            "slices": [
+                {"slice": HOSTILE, "decoding": "greedy", "prompts": 9, "scores": [1, 0], "worse": True}
+                | {"win_rate": 0.1, "win_interval": [0, 0.4]}
+            ],
+        }
         (run / stage / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
     trace = json.loads((run / ".look.json").read_bytes())
     trace |= {
@@ -71,7 +81,7 @@ def test_model_output_stays_text(run, opened):
     assert tiny.trueup("report", run) == 0
     page = opened(run / "report.html", 360)
     assert page.locator("img").count() == 0 and page.title() == "<img src=x> · trueup"
-    assert page.inner_text("main").count(HOSTILE.replace("\x1b", "\\x1b")) == 10
+    assert page.inner_text("main").count(HOSTILE.replace("\x1b", "\\x1b")) == 17
 
 
 def test_the_command_in_it_makes_the_same_stages_and_names_no_home_folder(run, opened, monkeypatch, capsys):

@@ -49,3 +49,9 @@ def test_the_kl_bound_of_best_of_n():
 
 def test_uniform_guessing_of_bytes_costs_eight_bits_per_byte():
     assert bits_per_byte(10 * math.log(256), 10) == pytest.approx(8)
+
+
+def test_repeated_prompts_do_not_narrow_a_win_rates_interval():
+    margins = np.array([1.0] * 7 + [-1.0] * 3)
+    rate, interval = win_rate(np.tile(margins, 20), groups=np.tile(np.arange(10), 20))
+    assert rate == 0.7 and interval == pytest.approx(win_rate(margins)[1])
