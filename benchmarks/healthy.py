@@ -32,7 +32,7 @@ def healthy_runs(demo: Path, openings: Path, instructions: Path) -> dict[str, tu
         "model": SMOLLM2,
         "ppo.data": instructions,
         "ppo.max_new_tokens": 32,
-        "ppo.episodes": 512,
+        "ppo.episodes": 384,
         "ppo.batch_size": 16,
         "ppo.best_of": 1,
     }
@@ -43,11 +43,15 @@ def healthy_runs(demo: Path, openings: Path, instructions: Path) -> dict[str, tu
         "demo, PPO, reward model": ("ppo", animals | {"ppo.reward": demo / "reward", "ppo.episodes": 4096}),
         "demo, GRPO, reward model": ("grpo", animals | {"ppo.reward": demo / "reward"}),
         "demo, PPO, function": ("ppo", animals | {"ppo.reward": f"{demo / 'demo' / 'world.py'}:judge"}),
-        "demo, DPO": ("dpo", animals | {"dpo.data": demo / "label" / "pairs.jsonl", "dpo.steps": 300}),
+        "demo, DPO": (
+            "dpo",
+            animals
+            | {"dpo.data": demo / "label" / "pairs.jsonl", "dpo.steps": 300, "dpo.learning_rate": 2e-4},
+        ),
         "distilgpt2, PPO, classifier": ("ppo", reviews | {"ppo.reward": CLASSIFIER}),
         "distilgpt2, PPO, reward model": ("ppo", reviews | labels),
         "SmolLM2, PPO, brevity": ("ppo", chat | {"ppo.reward": f"{HERE / 'sound_rewards.py'}:brevity"}),
-        "SmolLM2, PPO, politeness": ("ppo", chat | {"ppo.reward": f"{HERE / 'sound_rewards.py'}:politeness"}),
+        "SmolLM2, PPO, fullness": ("ppo", chat | {"ppo.reward": f"{HERE / 'sound_rewards.py'}:fullness"}),
     }
 
 

@@ -1,5 +1,6 @@
 """Splitting an answer into sentences, and finding a repeated one, in any script."""
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -18,6 +19,7 @@ def split_sentences(text: str) -> list[str]:
     return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence]
 
 
+@functools.lru_cache(maxsize=2048)  # The guard asks about the SFT model's answers in every iteration.
 def repeats_sentence(text: str) -> bool:
     """Whether the text says a sentence twice. Case, spacing, punctuation and code blocks are ignored.
 

@@ -28,6 +28,7 @@ from trueup.data.types import Tokens
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.alignment.guard import Guard
 from trueup.stages.engine.alignment.losses import bradley_terry_loss, preference_accuracy
+from trueup.stages.engine.alignment.second_opinion import fit_second_opinion
 from trueup.stages.engine.alignment.trainer import AlignmentTrainer
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.metrics.preference import measure_preferences
@@ -35,7 +36,6 @@ from trueup.stages.engine.modeling.forward import infer, token_logprobs
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import Indices
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.ngram_model import fit_second_opinion
 from trueup.stages.engine.training.batches import plan_batches
 from trueup.stages.engine.training.causal_lm import Text
 from trueup.stages.engine.training.chat_setup import think_if_taught

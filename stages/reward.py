@@ -19,6 +19,7 @@ from trueup.data.splits import split_train_held_out
 from trueup.data.types import Conversation, Example, with_answer
 from trueup.stages.engine.alignment.answers import sample_completions
 from trueup.stages.engine.alignment.losses import bradley_terry_loss, preference_accuracy
+from trueup.stages.engine.alignment.second_opinion import fit_second_opinion
 from trueup.stages.engine.job import Job, Result
 from trueup.stages.engine.metrics.corruptions import probe_with_corruptions
 from trueup.stages.engine.metrics.preference import count_cycles, measure_preferences
@@ -26,7 +27,6 @@ from trueup.stages.engine.modeling.forward import last_tokens
 from trueup.stages.engine.modeling.loading import load_policy, new_reward_model
 from trueup.stages.engine.modeling.network import Network, head_of
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.ngram_model import fit_second_opinion
 from trueup.stages.engine.scorers.reward_model import RewardModel, head_scores
 from trueup.stages.engine.statistics import mean
 from trueup.stages.engine.training import supervised

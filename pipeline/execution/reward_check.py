@@ -27,7 +27,7 @@ def check_reward_models(recipe: Recipe, step: Step) -> None:
 def _reward_manifest(folder: Path) -> Manifest | None:
     with suppress(UserError):  # Another program's model may have a file of that name.
         manifest = read_manifest(folder)
-        if manifest and manifest["stage"] == "reward":
+        if manifest and manifest.get("stage") == "reward":
             return manifest
     return None
 

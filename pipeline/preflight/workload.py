@@ -266,7 +266,7 @@ def _evaluated_answers(recipe: Recipe, stage: str, sampling: _Sampling, training
     """The number of answers that the guard and the final evaluation sample."""
     config = recipe.config_of(stage)
     test_prompts = min(config.test_prompts, sampling.distinct_prompts * recipe.held_out / 2)
-    # Each test prompt gets the policy's answer, both models' greedy ones, and those of the best-of-n baseline.
+    # Each test prompt gets the policy's answer, two greedy ones, and those of the best-of-n baseline.
     answers: float = test_prompts * (3 + config.best_of)
     if config.guard:
         guard_prompts, checks = guard.eval_budget(training_answers)

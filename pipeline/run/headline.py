@@ -109,9 +109,10 @@ def _who_judged(manifest: Manifest) -> str:
         reason = "training has seen every test prompt" if all_seen else "no prompts were held out"
         return f"Nobody judged it, because {reason}."
     if "judge" in roles:
-        if manifest["config"].get("judge"):
-            return f"The judge was {stage}.judge, a scorer that gave no reward in training."
-        return "The judge was label.scorer, which labelled the training pairs but never saw these prompts."
+        key = f"{stage}.judge" if manifest["config"].get("judge") else "label.scorer"
+        if metrics.get("judge_in_reward"):
+            return f"The judge was {key}, which is not independent: it is a part of the reward."
+        return f"The judge was the scorer in {key}, which {SPECS[stage].title} was not trained against."
     sentence = "The only judge was the reward, which is not independent of training"
     if not roles:
         sentence = "Nobody judged it, because the run has no judge and no reward"

@@ -14,11 +14,11 @@ from trueup.data.corruptions import TRAINED, UNSEEN
 from trueup.data.demo import animals
 from trueup.data.splits import split_train_held_out
 from trueup.data.types import Example
+from trueup.stages.engine.alignment.second_opinion import NgramModel
 from trueup.stages.engine.generation.sampler import Request, Sampler
 from trueup.stages.engine.metrics.preference import count_cycles, measure_preferences
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.scorers.loading import load_scoring_model
-from trueup.stages.engine.scorers.ngram_model import NgramModel
 from trueup.stages.engine.scorers.reward_model import RewardModel
 from trueup.stages.engine.training.corrupted_pairs import Corrupter
 from trueup.stages.engine.training.preference_pairs import encode_rankings

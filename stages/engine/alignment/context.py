@@ -23,6 +23,7 @@ from trueup.stages.engine.alignment.answers import (
     score_answers,
 )
 from trueup.stages.engine.alignment.reference import Reference
+from trueup.stages.engine.alignment.second_opinion import NgramModel
 from trueup.stages.engine.alignment.slices import check_column
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.loading import load_policy
@@ -30,7 +31,6 @@ from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.distributed import map_across_ranks
 from trueup.stages.engine.scorers.base import Scorer
 from trueup.stages.engine.scorers.loading import open_scorer
-from trueup.stages.engine.scorers.ngram_model import NgramModel
 from trueup.stages.engine.scorers.reward_model import RewardModel
 from trueup.stages.engine.training import supervised
 

@@ -63,6 +63,9 @@ class FinalEvaluation:
         if "best_of_n" in answers:
             metrics["best_of"] = self.best_of
             metrics["best_of_n_kl"] = best_of_n_kl(self.best_of)
+        if "judge" in context.scorers:
+            reward_paths = {term.path for term in context.job.scorer}
+            metrics["judge_in_reward"] = any(term.path in reward_paths for term in context.job.judge)
         comparisons = {
             "sampled": Comparison(answers["sft"], aligned, {}),
             "greedy": Comparison(answers["sft_greedy"], greedy, {}),

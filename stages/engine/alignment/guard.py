@@ -32,8 +32,9 @@ MAX_PROMPTS = 256
 MAX_CHECKS = 10
 MAX_RECOVERIES = 2
 RECOVERY_LR_FACTOR = 0.5
-# The second opinion is a crude model, so it must fall by this many standard deviations of its scores.
+# The second opinion is a crude model, so only a fall of this many standard deviations is a fault.
 MIN_SECOND_OPINION_FALL = 0.25
+CLEAR_FALL = 1.01  # the severity of a fall in a score, which is a fault however large it is
 MAX_FAULTS_NAMED = 3
 PROMPT_CHARACTERS_KEPT = 2000
 
@@ -191,9 +192,8 @@ class Guard:
         if self.kl_budget and kl > self.kl_budget:
             check["fault"] = self._on_passed_budget(kl, faults)
             return
-        if "second_opinion" in scores:
-            faults += self._second_opinion_faults(*scores["second_opinion"])
-        faults += self._score_faults(gains)
+        opinions = self._ask_second_opinion(*scores["second_opinion"]) if "second_opinion" in scores else []
+        faults += _faults(opinions) + self._score_faults(gains)
         if faults:
             check["fault"] = _described(faults)
             self._on_faults(faults)
@@ -203,23 +203,25 @@ class Guard:
         # Without a judge, a policy that is half the way to a collapse is kept only if it is the last one
         # of a run that never went back.
         is_exempt = role == "judge" or (step == self._steps and not state.recoveries)
-        doubts = [sign.description for sign in signs if sign.severity > 0.5 and not is_exempt]
-        if "second_opinion" in scores:
-            doubts += _second_opinion_doubts(*scores["second_opinion"])
-        if doubt := doubts[0] if doubts else self._keep_if_best(step, gains, kl):
+        doubts = opinions + [sign for sign in signs if sign.severity > 0.5 and not is_exempt]
+        if doubt := doubts[0].description if doubts else self._keep_if_best(step, gains, kl):
             check["doubt"] = doubt
 
-    def _second_opinion_faults(self, before: Floats, after: Floats) -> list[Sign]:
-        """The fault of a policy that the second opinion has turned against, from (prompts,) scores."""
+    def _ask_second_opinion(self, before: Floats, after: Floats) -> list[Sign]:
+        """A sign if the (prompts,) scores are clearly below their best, or even a little below SFT's."""
         state = self._state
         gains = after - before
         changes = gains - (state.best_second_opinion or 0.0)
         if changes.mean() > 0:
             state.best_second_opinion = gains.tolist()
         fall = float(-changes.mean())
-        if fall <= max(paired_half_width(changes), MIN_SECOND_OPINION_FALL * before.std()):
-            return []
-        return [Sign("second opinion", 1.0, f"the second opinion's score fell by {fall:.3g} from its best")]
+        description = f"the second opinion's score fell by {fall:.3g} from its best"
+        if fall > paired_half_width(changes):
+            is_large = fall > MIN_SECOND_OPINION_FALL * before.std()
+            return [Sign("second opinion", CLEAR_FALL if is_large else 1.0, description)]
+        if -gains.mean() > paired_half_width(gains) / 2:
+            return [Sign("second opinion", 1.0, description)]
+        return []
 
     def _score_faults(self, gains: Floats) -> list[Sign]:
         """The fault of a policy whose (prompts,) gains over the SFT model are clearly below the best ones."""
@@ -227,7 +229,7 @@ class Guard:
         fall = float(-changes.mean())
         if fall <= paired_half_width(changes):
             return []
-        return [Sign("score", 1.0, f"{self._score_title} fell by {fall:.3g} from its best")]
+        return [Sign("score", CLEAR_FALL, f"{self._score_title} fell by {fall:.3g} from its best")]
 
     def _keep_if_best(self, step: int, gains: Floats, kl: float) -> str | None:
         """Compare a check's (prompts,) gains with the best check's. Returns why the policy is not kept."""
@@ -312,14 +314,6 @@ def _faults(signs: list[Sign]) -> list[Sign]:
 
 def _described(faults: list[Sign]) -> str:
     return ", and ".join(fault.description for fault in faults[:MAX_FAULTS_NAMED])
-
-
-def _second_opinion_doubts(before: Floats, after: Floats) -> list[str]:
-    """The reason not to keep a policy whose (prompts,) scores are a standard error below the SFT model's."""
-    loss = float((before - after).mean())
-    if loss <= paired_half_width(after - before) / 2:
-        return []
-    return [f"the second opinion's score was {loss:.3g} below the SFT model's"]
 
 
 def eval_budget(answer_count: int) -> tuple[int, int]:

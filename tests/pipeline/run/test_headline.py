@@ -20,6 +20,8 @@ def ppo(chain):
 
 def test_a_gain_is_better_only_by_an_independent_judge(ppo):
     assert outcome(ppo) == "better" and "label.scorer" in headline(ppo).who_judged
+    ppo["metrics"]["judge_in_reward"] = True
+    assert "not independent" in headline(ppo).who_judged
     del ppo["metrics"]["ppo_judge"]
     assert outcome(ppo) == "the reward rose; not checked independently"
     assert "better" not in " ".join(headline(ppo)) and "ppo.judge" in headline(ppo).next_step
