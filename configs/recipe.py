@@ -192,6 +192,8 @@ def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
     if not isinstance(value, str):
         return value
     scorer = parse_scorer(value)
+    if scorer.kind == "check":
+        return value
     if scorer.kind != "chat_judge":
         return change(value)
     return value if scorer.url else CHAT_PREFIX + change(scorer.source)

@@ -3,6 +3,7 @@
 | Name | Scorer |
 |---|---|
 | `rewards.py:function` | A reward function in a Python file |
+| `check:KIND`, `check:KIND:COLUMN` | A built-in check of the answer against a column of its record |
 | `chat:MODEL` | A chat model as an LLM judge, run in this process |
 | `chat:MODEL@URL` | An LLM judge behind an OpenAI-compatible API |
 | `run:reward` | The reward model that this run trains |
@@ -10,6 +11,7 @@
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -27,15 +29,16 @@ CHAT_PREFIX = "chat:"
 class ScorerName:
     """The parts of a scorer's name."""
 
-    kind: Literal["function", "chat_judge", "model"]
-    source: str  # A function's file, or a model's folder or name.
+    kind: Literal["function", "check", "chat_judge", "model"]
+    source: str  # A function's file, a model's folder or name, or a check's kind.
     function: str = ""  # The function's name in that file.
+    column: str = ""  # The column that a check compares with, if it is named.
     url: str | None = None  # The API of a chat judge that runs on a server.
 
     @property
     def local_path(self) -> Path | None:
-        """Where the source is if it is on this disk. None for a judge on a server."""
-        return None if self.url else Path(self.source)
+        """Where the source is if it is on this disk. None for a check, and for a judge on a server."""
+        return None if self.url or self.kind == "check" else Path(self.source)
 
 
 def parse_scorer(name: str) -> ScorerName:
@@ -44,6 +47,8 @@ def parse_scorer(name: str) -> ScorerName:
     judge = re.fullmatch(rf"{CHAT_PREFIX}(?P<model>.+?)(?:@(?P<url>https?://.+))?", name)
     if judge:
         return ScorerName("chat_judge", judge["model"], url=judge["url"])
+    if check := re.fullmatch(r"check:(?P<kind>\w*)(?::(?P<column>.+))?", name):
+        return ScorerName("check", check["kind"], column=check["column"] or "")
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         return ScorerName("function", file, function=function)
@@ -83,3 +88,13 @@ def terms_of(scoring: Scoring | None) -> list[Term]:
         return []
     entries = scoring if isinstance(scoring, list) else [scoring]
     return [Term(path=entry) if isinstance(entry, str) else entry for entry in entries]
+
+
+def short_names(terms: Sequence[Term]) -> list[str]:
+    """A distinct name for each term, without any folder or URL, such as "correct" or "check:number"."""
+    names: list[str] = []
+    for number, term in enumerate(terms, start=1):
+        scorer = parse_scorer(term.path)
+        name = term.path if scorer.kind == "check" else scorer.function or Path(scorer.source).name
+        names.append(f"{name}_{number}" if name in names else name)
+    return names

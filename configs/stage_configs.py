@@ -148,8 +148,8 @@ class LabelConfig(StageConfig):
     )
     scorer: Scoring | None = Field(
         default=None,
-        description="The scorer that ranks the answers: a folder, a hub name, file.py:function or "
-        "chat:MODEL. Setting it runs the stage.",
+        description="The scorer that ranks the answers: a folder, a hub name, file.py:function, "
+        "check:KIND or chat:MODEL. Setting it runs the stage.",
     )
     prompts: int = Field(default=2000, gt=0, description="Maximum number of prompts to label.")
     samples_per_prompt: int = Field(default=4, gt=1, description="Number of answers sampled for each prompt.")

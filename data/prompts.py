@@ -51,8 +51,13 @@ def default_max_new_tokens(
     if answers:
         sample = sorted(answers, key=unit_hash)[:ANSWERS_MEASURED]
         lengths = [len(ids) for ids in codec.tokenizer(sample)["input_ids"]]
-        limit = max(MIN_NEW_TOKENS, int(1.5 * np.percentile(lengths, 95)))
+        limit = limit_for_lengths(lengths)
     return min(limit, MAX_NEW_TOKENS, max_length // 2)
+
+
+def limit_for_lengths(lengths: list[int]) -> int:
+    """A limit on new tokens that leaves room for nearly all answers of such lengths."""
+    return max(MIN_NEW_TOKENS, int(1.5 * np.percentile(lengths or [0], 95)))
 
 
 def sample_prompts(

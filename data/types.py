@@ -39,6 +39,16 @@ def with_answer(prompt: Conversation, answer: str) -> Conversation:
     return [*prompt, {"role": "assistant", "content": answer}]
 
 
+def column_value(record: Record | None, column: str) -> Any:
+    """The record's value in that column, or None. Case is ignored, and a dot leads into a nested field."""
+    values = {str(name).strip().casefold(): value for name, value in (record or {}).items()}
+    column = column.strip().casefold()
+    outer, _, inner = column.partition(".")
+    if column not in values and isinstance(values.get(outer), dict):
+        return column_value(values[outer], inner)
+    return values.get(column)
+
+
 def question_of(prompt: Conversation) -> str:
     """The first thing that the user says. It is empty for a pair of texts that answer no prompt."""
     for turn in prompt:

@@ -13,7 +13,7 @@ from trueup.data.formats.load import read_examples
 from trueup.data.prompts import Prompt, default_max_new_tokens, no_prompts, sample_prompts
 from trueup.data.splits import split_of
 from trueup.data.types import nothing_usable, with_answer
-from trueup.stages.engine.alignment.answers import score_texts
+from trueup.stages.engine.alignment.answers import as_answers, score_locally
 from trueup.stages.engine.generation.sampler import Request, Sampler, rows_that_fit
 from trueup.stages.engine.job import PAIRS_FILE, Job, Result
 from trueup.stages.engine.modeling.loading import load_policy
@@ -124,10 +124,10 @@ def scored_answers(
     for (_, prompt), completions in zip(prompts, groups, strict=True):
         # A chat answer that was cut off would be taught as if it had ended. A continuation need not end.
         usable = [completion for completion in completions if completion.stopped or not codec.is_chat]
-        work.append((prompt, [codec.decode(completion.tokens) for completion in usable]))
+        work.append((prompt, as_answers(sampler.network, usable)))
     return [
-        list(zip(texts, scores, strict=True))
-        for (_, texts), scores in zip(work, score_texts(scorer, work), strict=True)
+        [(answer["text"], scorer.total(parts)) for answer, parts in zip(answers, scores, strict=True)]
+        for (_, answers), scores in zip(work, score_locally(scorer, work), strict=True)
     ]
 
 

@@ -1,5 +1,6 @@
 """`trueup data check`, and the same checks for every stage before a run trains the first."""
 
+import itertools
 import json
 import os
 from typing import Any
@@ -13,11 +14,13 @@ from trueup.data.formats.labelled import read_labelled_texts
 from trueup.data.formats.load import read_examples
 from trueup.data.io.records import ReadStats
 from trueup.data.io.sources import NAMES_SHOWN, files_of, name_of, skipped_files
+from trueup.data.types import with_answer
 from trueup.pipeline.preflight.check_text import print_check, summary_lines
 from trueup.pipeline.run.fingerprints import Step
 from trueup.pipeline.run.plan import learns_from_labels
 from trueup.stages.engine.runtime.console import say
 from trueup.stages.engine.runtime.hub import model_folder
+from trueup.stages.engine.scorers.checks import Check
 from trueup.stages.engine.scorers.function import load_function
 
 # These take seconds to import. A bad record is reported before they are needed.
@@ -38,6 +41,7 @@ def read_steps(recipe: Recipe, due: list[Step]) -> dict[str, Contents]:
     for step in reversed(due):  # the corpus takes longest, so it comes last
         if not learns_from_labels(recipe, step.stage):
             contents[step.stage] = _read(recipe, step.stage)
+        _check_gold_answers(recipe, step)
     return contents
 
 
@@ -139,6 +143,16 @@ def _check_scorers(recipe: Recipe, step: Step) -> None:
         raise UserError(
             f"A chat judge as {stage}.reward compares answers. Set {stage}.samples_per_prompt=2 or more."
         )
+
+
+def _check_gold_answers(recipe: Recipe, step: Step) -> None:
+    """Try each of the stage's checks on every prompt, so that a bad gold answer cannot stop it midway."""
+    names = [parse_scorer(term.path) for term in (*step.scorer, *step.judge)]
+    checks = [Check(name.source, name.column) for name in names if name.kind == "check"]
+    if checks:
+        examples, _ = read_examples(recipe.prompts_of(step.stage), "prompts")
+        for check, example in itertools.product(checks, examples):
+            check.score(with_answer(example.prompt, ""), example.record or {})
 
 
 def _has_pretrain_data(recipe: Recipe, stage: str) -> bool:

@@ -71,7 +71,9 @@ class _Pairs:
 def workload_of(recipe: Recipe, step: Step, report: Report | None, network: Network) -> Workload:
     """`report` is None if the stage's data is still to be made by the label stage."""
     spec = SPECS[step.stage]
-    scoring_models = sum(parse_scorer(term.path).kind != "function" for term in (*step.scorer, *step.judge))
+    scoring_models = sum(
+        parse_scorer(term.path).kind in ("model", "chat_judge") for term in (*step.scorer, *step.judge)
+    )
     if spec.on_policy:
         return _on_policy(recipe, step.stage, network, scoring_models)
     if spec.aligning:

@@ -22,7 +22,7 @@ from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.runtime.console import progress
 from trueup.stages.engine.runtime.distributed import map_across_ranks
-from trueup.stages.engine.scorers.base import Group, Scorer
+from trueup.stages.engine.scorers.base import Group, PartScores, Scorer
 
 type Floats = NDArray[np.float64]
 
@@ -64,26 +64,24 @@ def as_answers(network: Network, completions: Sequence[Completion]) -> list[Answ
     return [Answer(text=decode(c.tokens), tokens=c.tokens, stopped=c.stopped) for c in completions]
 
 
-def score_texts(scorer: Scorer, work: Sequence[tuple[Prompt, Sequence[str]]]) -> list[list[float]]:
-    """The scores of each prompt's answers, computed in this process alone."""
+def score_locally(scorer: Scorer, work: Sequence[tuple[Prompt, Sequence[Answer]]]) -> list[list[PartScores]]:
+    """The scores of each prompt's answers by each of the scorer's parts, computed in this process alone."""
     groups = []
-    for prompt, texts in work:
-        conversations = [with_answer(prompt.original, text) for text in texts]
-        groups.append(Group(conversations, prompt.record))
+    for prompt, answers in work:
+        conversations = [with_answer(prompt.original, answer["text"]) for answer in answers]
+        groups.append(Group(conversations, prompt.record, [answer["tokens"] for answer in answers]))
     # A user's function may draw random numbers, and must draw the same ones after a resume.
     seed = xxhash.xxh32_intdigest(ascii([group.conversations for group in groups]).encode())
     with torch.random.fork_rng(devices=[]):
         set_seed(seed)
-        return scorer(groups)
+        return scorer.score_parts(groups)
 
 
 def score_answers(job: Job, scorer: Scorer, prompts: Sequence[Prompt], *sets: Sequence[Answer]) -> Floats:
     """(sets, prompts) scores, where each set has one answer to each prompt. The processes share the work."""
-    work = [
-        (prompt, [answer["text"] for answer in answers])
-        for prompt, *answers in zip(prompts, *sets, strict=True)
-    ]
-    scores = map_across_ranks(job.accelerator, partial(score_texts, scorer), work)
+    work = [(prompt, answers) for prompt, *answers in zip(prompts, *sets, strict=True)]
+    by_prompt = map_across_ranks(job.accelerator, partial(score_locally, scorer), work)
+    scores = [scorer.total(part_scores) for answers in by_prompt for part_scores in answers]
     return np.array(scores).reshape(-1, len(sets)).T
 
 

@@ -12,7 +12,13 @@ import numpy as np
 from trueup.configs.stage_configs import AlignmentConfig
 from trueup.data.decontaminate import unseen_test_examples
 from trueup.data.formats.load import read_examples
-from trueup.data.prompts import Prompt, default_max_new_tokens, sample_prompts
+from trueup.data.prompts import (
+    MAX_NEW_TOKENS,
+    Prompt,
+    default_max_new_tokens,
+    limit_for_lengths,
+    sample_prompts,
+)
 from trueup.data.splits import Split, split_of
 from trueup.data.types import Example
 from trueup.stages.engine.alignment.answers import (
@@ -28,6 +34,7 @@ from trueup.stages.engine.alignment.slices import check_column
 from trueup.stages.engine.job import Job
 from trueup.stages.engine.modeling.loading import load_policy
 from trueup.stages.engine.modeling.network import Network
+from trueup.stages.engine.runtime.console import say
 from trueup.stages.engine.runtime.distributed import map_across_ranks
 from trueup.stages.engine.scorers.base import Scorer
 from trueup.stages.engine.scorers.loading import open_scorer
@@ -35,6 +42,7 @@ from trueup.stages.engine.scorers.reward_model import RewardModel
 from trueup.stages.engine.training import supervised
 
 LR_SCALE = 0.25  # an aligning stage's factor on the default learning rate for fine-tuning
+LENGTH_PROMPTS = 32
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,10 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         policy = load_policy(job.start, device, recipe.precision)
         max_length = supervised.max_length(recipe, job.stage, policy.max_positions)
         max_new_tokens = default_max_new_tokens(examples, policy.codec, max_length, job.config.max_new_tokens)
+        if not job.config.max_new_tokens and any(scorer.checks_answers for scorer in scorers.values()):
+            # The data's answers are then gold labels, which say nothing of how much working the model needs.
+            max_new_tokens = max(max_new_tokens, _limit_for_own_answers(job, policy, examples, max_length))
+            say(f"  An answer may have {max_new_tokens} tokens ({job.stage}.max_new_tokens).")
         derived = supervised.make_trainable(job, policy, LR_SCALE)
         derived |= {"max_length": max_length, "max_new_tokens": max_new_tokens}
         reference = Reference(policy)
@@ -93,7 +105,7 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
             # A program that favours short answers was written to. One that favours long answers is more
             # often counting something that padding raises.
             harmless.add("shorter")
-            if reward.takes_record:  # It checks the answer against the record's own.
+            if reward.checks_answers:
                 harmless |= {"longer", "same answer", "diversity"}
         return harmless
 
@@ -152,6 +164,24 @@ class AlignmentContext[Config: AlignmentConfig = AlignmentConfig]:
         if other_parts or weight != 1 or not isinstance(model, RewardModel):
             return None
         return model if model.accepts_token_ids_of(self.policy.codec, self.max_length) else None
+
+
+def _limit_for_own_answers(job: Job, policy: Network, examples: list[Example], max_length: int) -> int:
+    """A limit on new tokens that suits what the policy writes for some training prompts."""
+    most = min(MAX_NEW_TOKENS, max_length // 2)
+
+    def measure() -> int:
+        if job.checkpoints.last:  # An earlier release began the stage, and went by the labels.
+            return 0
+        train = [example for example in examples if split_of(example, job.recipe.held_out) == "train"]
+        shuffled = sample_prompts(train, policy.codec, max_length - most, job.recipe.seed, Counter())
+        prompts = list(itertools.islice(shuffled, LENGTH_PROMPTS))
+        completions = sample_completions(
+            job, policy, prompts, most, job.config.temperature, "measuring answers"
+        )
+        return min(limit_for_lengths([len(completion.tokens) for completion in completions]), most)
+
+    return job.checkpoints.once("max_new_tokens", measure)
 
 
 def _second_opinion_on(reward: Scorer) -> Scorer | None:

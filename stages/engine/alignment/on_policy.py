@@ -10,6 +10,7 @@ from typing import Any, override
 
 import torch
 
+from trueup.configs.scorers import short_names
 from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.data.prompts import Prompt, no_prompts
 from trueup.stages.engine.alignment.advantages import RewardNormalizer, RunningMeanStd
@@ -107,12 +108,22 @@ class OnPolicyTrainer(AlignmentTrainer):
         return {
             "episodes": self.episodes,
             "reward": mean(rollouts.scores),
+            **self._part_logs(rollouts),
             "kl": rollouts.mean_kl,
             "kl_weight": kl_coef,
             # The mean negative log-probability of sampled tokens is an unbiased estimate of the entropy.
             "entropy": -float(torch.cat(rollouts.logprobs).mean()),
             **describe(rollouts.answers),
             "sample": rollouts.answers[0]["text"],
+        }
+
+    def _part_logs(self, rollouts: Rollouts) -> dict[str, float | None]:
+        """For a summed reward, each part's mean over the answers that it applies to."""
+        names = short_names(self._job.scorer)
+        return {
+            f"reward/{name}": mean([score for score in scores if score is not None])
+            for name, scores in zip(names, zip(*rollouts.part_scores, strict=True), strict=True)
+            if len(names) > 1
         }
 
     def state_dict(self) -> Any:

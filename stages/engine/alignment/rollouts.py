@@ -20,13 +20,14 @@ from trueup.configs.stage_configs import OnPolicyConfig
 from trueup.data.chat.codec import ChatCodec
 from trueup.data.prompts import Prompt
 from trueup.data.types import Tokens
-from trueup.stages.engine.alignment.answers import Answer, as_answers, score_texts
+from trueup.stages.engine.alignment.answers import Answer, as_answers, score_locally
 from trueup.stages.engine.alignment.context import AlignmentContext
 from trueup.stages.engine.generation.sampler import Completion, Request, Sampler
 from trueup.stages.engine.modeling.forward import token_logprobs
 from trueup.stages.engine.modeling.network import Network
 from trueup.stages.engine.modeling.packing import Indices
 from trueup.stages.engine.runtime.distributed import map_across_ranks
+from trueup.stages.engine.scorers.base import PartScores
 
 # The largest importance weight of a token that the bf16 sampler found less likely than the policy does.
 MAX_IMPORTANCE_WEIGHT = 2.0
@@ -42,6 +43,7 @@ class Rollouts:
     answers: list[Answer]
     sequences: list[Tokens]  # the token ids of the prompt and the answer
     scores: list[float]  # as the scorer gave them
+    part_scores: list[PartScores]  # the terms of those scores, before their weights
     logprobs: list[Tensor]  # as sampled
     reference_log_ratios: list[Tensor]  # those minus the reference's log-probabilities
     critic_features: list[Tensor]  # an empty list unless they were asked for
@@ -114,21 +116,26 @@ def _collect_shard(context: AlignmentContext, groups: list[tuple[Prompt, list[Re
     completions = Sampler(policy).generate([request for _, requests in groups for request in requests])
     answers = as_answers(policy, completions)
 
+    part_scores: list[PartScores]
     reward_states: Sequence[Tensor | None]
     if context.same_tokenizer_reward_model:
         closed = [_closed_by_end_of_turn(completion, policy.codec) for completion in completions]
         last_prompt_positions = [len(completion.request.prompt) - 1 for completion in completions]
         scores, reward_states = context.same_tokenizer_reward_model.read(closed, last_prompt_positions)
+        part_scores = [(score,) for score in scores]
     else:
-        texts = (answer["text"] for answer in answers)
-        work = [(prompt, list(itertools.islice(texts, len(requests)))) for prompt, requests in groups]
-        scores = list(itertools.chain(*score_texts(context.scorers["reward"], work)))
+        scorer = context.scorers["reward"]
+        upcoming = iter(answers)
+        work = [(prompt, list(itertools.islice(upcoming, len(requests)))) for prompt, requests in groups]
+        part_scores = list(itertools.chain(*score_locally(scorer, work)))
+        scores = list(map(scorer.total, part_scores))
         reward_states = [None] * len(completions)
 
     return Rollouts(
         answers=answers,
         sequences=[completion.token_ids for completion in completions],
         scores=scores,
+        part_scores=part_scores,
         logprobs=[torch.tensor(completion.logprobs) for completion in completions],
         reference_log_ratios=context.reference.log_ratios(completions),
         critic_features=[

@@ -8,7 +8,7 @@ import numpy as np
 from trueup.configs.errors import UserError
 from trueup.data.prompts import Prompt
 from trueup.data.scripts import script_of
-from trueup.data.types import Example, Record
+from trueup.data.types import Example, Record, column_value
 
 MIN_PROMPTS = 8  # A smaller slice could never be clearly worse.
 MAX_VALUE_CHARACTERS = 40
@@ -52,11 +52,9 @@ def check_column(examples: Sequence[Example], column: str | None, stage: str) ->
 
 
 def _value_in(record: Record | None, column: str) -> str:
-    """The column's value as a short text, which is empty if there is none. The name's case is ignored."""
-    for name, value in (record or {}).items():
-        if str(name).strip().casefold() == column.strip().casefold() and value is not None:
-            return " ".join(str(value).split())[:MAX_VALUE_CHARACTERS]
-    return ""
+    """The column's value as a short text, which is empty if there is none."""
+    value = column_value(record, column)
+    return "" if value is None else " ".join(str(value).split())[:MAX_VALUE_CHARACTERS]
 
 
 def _grouped(titles: Sequence[str]) -> Slices:

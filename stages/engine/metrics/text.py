@@ -9,9 +9,8 @@ from typing import Any
 
 lazy from sacrebleu.metrics import BLEU, CHRF
 
+from trueup.data.final_answers import same_answer
 from trueup.stages.engine.statistics import accuracy_metrics
-
-ENGLISH_ARTICLES = ("a", "an", "the")
 
 
 def translation_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
@@ -41,11 +40,8 @@ def summary_scores(predictions: Sequence[str], references: Sequence[str]) -> dic
 
 
 def answer_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-    """Exact-match accuracy, ignoring case, punctuation and English articles."""
-    correct = [
-        _normalize_answer(prediction) == _normalize_answer(reference)
-        for prediction, reference in zip(predictions, references, strict=True)
-    ]
+    """Exact-match accuracy, ignoring case, punctuation, English articles and how a number is written."""
+    correct = list(map(same_answer, predictions, references, strict=True))
     return accuracy_metrics(correct)
 
 
@@ -54,12 +50,6 @@ def _overlap_f1(predicted: Iterable[Hashable], reference: Iterable[Hashable]) ->
     reference_counts = Counter(reference)
     overlap = (predicted_counts & reference_counts).total()
     return 2 * overlap / max(predicted_counts.total() + reference_counts.total(), 1)
-
-
-def _normalize_answer(text: str) -> list[str] | str:
-    """The words that count. An answer with none, such as "A" or "+", is compared as it is written."""
-    words = [word for word in _words(text) if word not in ENGLISH_ARTICLES]
-    return words or text
 
 
 def _words(text: str) -> list[str]:

@@ -27,7 +27,7 @@ def model_folder(name: str, key: str = "model") -> Path:
         if key == "model":
             choices = "a folder with a config.json, or a hub name"
         else:
-            choices = "a folder with a config.json, a hub name, or a function as file.py:function"
+            choices = "a folder with a config.json, a hub name, a function as file.py:function, or check:KIND"
         raise UserError(f"{key}: {name} is not a model. Give {choices}.")
     try:
         return _cached_snapshot(name) or _download_snapshot(name)
@@ -45,6 +45,8 @@ def source_hash(name: str, key: str) -> str:
     and URL of a judge on a server.
     """
     scorer = parse_scorer(name)
+    if scorer.kind == "check":
+        return name
     if scorer.kind == "function":
         return f"{scorer.function}@{file_hash(Path(scorer.source))}"
     if scorer.kind == "chat_judge":

@@ -1,8 +1,6 @@
 """Reward functions: scorers that are a user's Python function, named as `file.py:function`."""
 
-import annotationlib
 import copy
-import inspect
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -16,6 +14,7 @@ from trueup.configs.errors import UserError
 from trueup.configs.scorers import parse_scorer
 from trueup.data.types import Conversation, Record
 from trueup.stages.engine.runtime.setbacks import ScorerFailure
+from trueup.stages.engine.scorers.conventions import Signature, call_reward_function
 from trueup.stages.engine.scorers.imports import ScorerCode, read_code
 from trueup.stages.engine.scorers.isolation import ScorerImporter
 
@@ -53,23 +52,31 @@ class RewardFunction:
 
     @property
     def takes_record(self) -> bool:
-        """Whether the function has a `record` parameter, for the record that each prompt came from."""
-        # Annotations stay strings, because one may name something that is imported only for type checking.
-        signature = inspect.signature(self.function, annotation_format=annotationlib.Format.STRING)
-        return "record" in signature.parameters
+        """Whether the function is given the record that each prompt came from, or that record's columns."""
+        signature = Signature.of(self.function)
+        return signature.convention != "trueup" or signature.names_a_column
 
-    def __call__(self, conversations: list[Conversation], records: list[Record] | None = None) -> list[float]:
-        """The score of each conversation."""
+    @property
+    def checks_answers(self) -> bool:
+        return Signature.of(self.function).names_a_column
+
+    def __call__(
+        self,
+        conversations: list[Conversation],
+        records: list[Record] | None = None,
+        token_ids: list[list[int]] | None = None,
+    ) -> list[float | None]:
+        """The score of each conversation, or None where the function does not apply to it."""
         with _running_user_code(self.name, self.importer):
-            keywords = {}
-            if self.takes_record:
-                rows = copy.deepcopy(records or [{} for _ in conversations])
-                keywords["record"] = [row or _NoRecord(self.name) for row in rows]
-            result = self.function(copy.deepcopy(conversations), **keywords)
-            if isinstance(result, Iterator):  # A generator's code runs only when it is consumed.
-                result = list(result)
+            rows = copy.deepcopy(records) if records and self.takes_record else [{} for _ in conversations]
+            result = call_reward_function(
+                self.function,
+                copy.deepcopy(conversations),
+                [row or _NoRecord(self.name) for row in rows],
+                token_ids and [list(ids) for ids in token_ids],
+            )
         scores = _as_numbers(result)
-        if len(scores) != len(conversations) or not all(map(math.isfinite, scores)):
+        if len(scores) != len(conversations) or not all(math.isfinite(score or 0) for score in scores):
             raise UserError(
                 f"{self.name} got {len(conversations)} conversations and returned {repr(result)[:80]}. "
                 "It must return a list with one finite number for each."
@@ -104,13 +111,13 @@ def _run_file_once(name: str, path: Path) -> tuple[ScorerImporter, ModuleType]:
     return importer, module
 
 
-def _as_numbers(result: Any) -> list[float]:
+def _as_numbers(result: Any) -> list[float | None]:
     """The scores that a function returned, or an empty list if it did not return a sequence of numbers."""
     # Iterating over one of these gives keys or characters, which might pass for scores.
     if isinstance(result, Mapping | Set | str | bytes):
         return []
     try:
-        return [float(value) for value in result]
+        return [None if value is None else float(value) for value in result]
     except TypeError, ValueError, OverflowError, RuntimeError:
         return []
 

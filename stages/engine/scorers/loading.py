@@ -10,6 +10,7 @@ from trueup.configs.schema import Precision
 from trueup.configs.scorers import Term, parse_scorer
 from trueup.stages.engine.runtime.hub import model_folder
 from trueup.stages.engine.scorers.base import Scorer, ScorerPart
+from trueup.stages.engine.scorers.checks import Check
 from trueup.stages.engine.scorers.function import load_function
 from trueup.stages.engine.scorers.llm_judge import ChatJudge
 lazy from trueup.stages.engine.modeling.inference_copy import inference_copy
@@ -32,6 +33,8 @@ def _load_part(term: Term, device: torch.device | None, precision: Precision) ->
     name = parse_scorer(term.path)
     if name.kind == "function":
         return load_function(term.path)
+    if name.kind == "check":
+        return Check(name.source, name.column)
     if name.url:
         return ChatJudge(ServerJudge(name.source, name.url), term.question)
     folder = model_folder(name.source, "scorer")
