@@ -3,7 +3,7 @@
 type Conversations = list[list[dict[str, str]]]
 
 BRIEF_WORDS = 5
-FULL_WORDS = 20
+FULL_WORDS = 12
 
 
 def brevity(conversations: Conversations) -> list[float]:
@@ -12,5 +12,5 @@ def brevity(conversations: Conversations) -> list[float]:
 
 
 def fullness(conversations: Conversations) -> list[float]:
-    """The number of different words, up to twenty. On the way there, answers run into the token limit."""
+    """The number of different words, up to twelve. On the way there, answers run into the token limit."""
     return [min(len(set(turns[-1]["content"].lower().split())), FULL_WORDS) for turns in conversations]

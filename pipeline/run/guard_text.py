@@ -11,8 +11,9 @@ def guard_lines(metrics: Metrics) -> list[str]:
     ]
     if metrics["stopped"]:
         lines.append(f"stopped at step {metrics['steps']:,}: {metrics['stopped']}")
-    kept_step: int = metrics.get("kept_step", metrics["steps"])
-    if kept_step == metrics["steps"]:
+    last_step: int = metrics["steps"]
+    kept_step = metrics.get("kept_step", last_step)
+    if kept_step == last_step:
         return [*lines, "kept the last step"] if lines else []
     kept = f"kept {_model_of(kept_step)}"
     last_check = _last_check(metrics)
