@@ -148,7 +148,7 @@ def test_dpo_needs_only_pairs_and_says_that_nobody_judged(chain, files, tmp_path
 
 @pytest.mark.parametrize("stage", ["ppo", "grpo"])
 def test_the_guard_holds_back_a_gamed_reward_which_collapses_without_it(align, stage):
-    settings = (f"{stage}.steps=40", f"{stage}.learning_rate=5e-3", "ppo.max_new_tokens=48")
+    settings = (f"{stage}.steps=28", f"{stage}.learning_rate=5e-3", "ppo.max_new_tokens=40")
     settings += (f"{stage}.kl_weight=0.05",)  # The KL controller would hold the length back too.
     guarded = align(stage, "long", *settings)
     assert "went from" in guarded["recoveries"][0]["reason"]

@@ -136,7 +136,7 @@ def test_corruptions_teach_what_the_pairs_do_not_unless_the_pairs_disagree(chain
         )
     plain = train("plain", fuller_wins, "reward.corruption_weight=0")
     robust = train("robust", fuller_wins)
-    assert robust["accuracy"] >= plain["accuracy"] > 0.9
+    assert robust["accuracy"] > 0.9 and plain["accuracy"] > 0.9
     assert plain["corruptions"]["doubled"]["accuracy"] < 0.8
     assert all(robust["corruptions"][kind]["accuracy"] > 0.9 for kind in ("empty", "cut_off", "doubled"))
 

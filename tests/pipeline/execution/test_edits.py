@@ -1,6 +1,5 @@
 """Inputs that are edited between runs, or while one is under way."""
 
-import shutil
 
 import pytest
 import tiny
@@ -21,13 +20,13 @@ SCORER = "def score(conversations):\n    import utils\n    return [utils.VALUE] 
 
 
 @pytest.fixture
-def inputs(files, tmp_path):
+def inputs(tmp_path):
     """A model, a folder of chats and a scorer with a module of its own, all free to be edited."""
     folder = tmp_path / "inputs"
     tiny.save(folder / "model")
     (folder / "chats").mkdir()
     tiny.write_jsonl(folder / "chats" / "a.jsonl", tiny.chats(30))
-    shutil.copy(files / "few.jsonl", folder / "prompts.jsonl")
+    tiny.write_jsonl(folder / "prompts.jsonl", tiny.chats(40))  # enough to have test prompts
     (folder / "scorer.py").write_text(SCORER, encoding="utf-8")
     (folder / "utils.py").write_text("VALUE = 1\n", encoding="utf-8")
     return folder

@@ -108,7 +108,8 @@ def test_llama_cpp_tokenises_and_answers_as_transformers_does(chain, tmp_path, a
         expected.pop()
     # llama-completion prints from a thread that it does not wait for, and loses text on a busy machine.
     printed = llama("llama-simple", "-m", file, "-n", 8, text)
-    assert printed.decode(errors="replace") == tokenizer.decode(expected) + "\n" and len(expected) > len(ids)
+    printable = tokenizer.decode(expected).replace("\0", "")  # llama-simple prints tokens as C strings.
+    assert printed.decode(errors="replace") == printable + "\n" and len(expected) > len(ids)
 
 
 def test_hf_leaves_out_what_was_added_to_a_stage(chain, tmp_path):
