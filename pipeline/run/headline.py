@@ -129,7 +129,8 @@ def _next_step(manifest: Manifest) -> str:
         return "Next, try the reward on a few answers with 'trueup score', and make it tell them apart."
     if not metrics["test_prompts"]:
         return "Next, give it prompts that no stage trains on (held_out), so that it can be judged."
-    if metrics.get("kept_step") == 0 or metrics["stopped"] or outcome(manifest) == "worse":
+    guard_stepped_in = metrics.get("kept_step") == 0 or guard_cause(metrics)
+    if outcome(manifest) == "worse" or (guard_stepped_in and outcome(manifest) != "better"):
         source = "reward favours" if SPECS[stage].on_policy else "pairs favour"
         return f"Next, read the answers in the report to see what the {source}, and mend that first."
     if problems(manifest):

@@ -12,6 +12,7 @@ from trueup.stages.engine.statistics import accuracy_metrics, correlation, mean,
 from trueup.stages.engine.training.preference_pairs import Ranking, paired
 
 CALIBRATION_BINS = 5
+MAX_ANSWERS_FOR_CYCLES = 200  # to one prompt; the work grows with the cube of their number
 # Limits on what the manifest keeps for the report.
 MAX_SCORE_PAIRS = 300
 MAX_MISTAKES = 5
@@ -63,7 +64,7 @@ def count_cycles(rankings: Sequence[Ranking]) -> dict[str, int]:
     """
     triples = cycles = 0
     for ranking in rankings:
-        if len(ranking.pairs) < 3:
+        if len(ranking.pairs) < 3 or len(ranking.chats) > MAX_ANSWERS_FOR_CYCLES:
             continue
         votes = np.zeros((len(ranking.chats),) * 2)
         np.add.at(votes, tuple(np.transpose(ranking.pairs)), 1)
