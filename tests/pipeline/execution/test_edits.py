@@ -1,6 +1,5 @@
 """Inputs that are edited between runs, or while one is under way."""
 
-
 import pytest
 import tiny
 
